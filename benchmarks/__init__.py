@@ -1,0 +1,1 @@
+"""jaxnet beside its peers: `python -m benchmarks` and `python -m benchmarks.memory`."""

@@ -1,0 +1,69 @@
+"""jaxnet through whole public calls: initialisation, checks and transfers are all timed."""
+
+from functools import cached_property
+
+import jax
+import numpy as np
+import optax
+
+import jaxnet as jn
+from benchmarks.workloads import LEARNING_RATE, Shape, Spec, with_shapes
+
+
+def translate(layer: Spec, shape: Shape):
+    match layer:
+        case ("conv", channels, kernel, stride):
+            return jn.Conv(channels, (kernel, kernel), stride=stride, padding="same")
+        case ("maxpool", window):
+            return jn.MaxPool((window, window))
+        case ("residual", *inner):
+            return jn.Residual(*translate_all(inner, shape))
+        case ("encoder", depth, heads, hidden):
+            return jn.blocks.transformer_encoder(width=shape[-1], depth=depth, heads=heads, hidden=hidden)
+    names = {
+        "dense": "Dense",
+        "relu": "ReLU",
+        "flatten": "Flatten",
+        "batchnorm": "BatchNorm",
+        "average": "GlobalAveragePool",
+        "lstm": "LSTM",
+        "gru": "GRU",
+        "embedding": "Embedding",
+        "positions": "LearnedPositions",
+    }
+    return getattr(jn, names[layer[0]])(*layer[1:])
+
+
+def translate_all(layers, shape: Shape) -> list:
+    return [translate(layer, before) for layer, before, _ in with_shapes(layers, shape)]
+
+
+class Jaxnet:
+    def __init__(self, workload, x, y, platform):
+        self.workload, self.x, self.y = workload, x, y
+        self.net = jn.Sequential(*translate_all(workload.layers, workload.shape))
+        self.options = {"loss": jn.losses.cross_entropy, "progress": False}
+
+    @cached_property
+    def model(self):
+        return jn.Model(self.net, *self.net.init(jax.random.key(0), self.x[:1]))
+
+    def reset(self):
+        """Nothing to do: every `fit` starts afresh."""
+
+    def train(self, epochs):
+        adam, members = optax.adam(LEARNING_RATE), self.workload.members
+        options = dict(self.options, optimizer=adam, epochs=epochs, batch_size=self.workload.batch)
+        if members == 1:
+            run = jn.fit(self.net, self.x, self.y, seed=0, **options)
+        else:
+            run = jn.fit_many(self.net, self.x, self.y, seeds=range(members), **options)[0]
+        jax.block_until_ready(run.model)
+        return float(run.history["loss"][-1])
+
+    def train_by_default_recipe(self, epochs):
+        run = jn.fit(self.net, self.x, self.y, epochs=epochs, seed=0, **self.options)
+        self.model = jax.block_until_ready(run.model)
+
+    def predict(self, x):
+        return np.asarray(self.model(x))

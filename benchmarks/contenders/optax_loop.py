@@ -1,0 +1,57 @@
+"""The training loop that Flax and Equinox share: one jitted, donating step for each batch."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from benchmarks.workloads import LEARNING_RATE
+
+
+class OptaxLoop:
+    """Trains `apply(params, state, x, train) -> logits, state` on data held on the device.
+
+    The step takes a flat list of arrays, which spares every call the walk over nested modules.
+    """
+
+    def __init__(self, apply, params, state, x, y, batch):
+        adam = optax.adam(LEARNING_RATE)
+        self.initial, tree = jax.tree.flatten((params, state, jax.jit(adam.init)(params)))
+        self.x, self.y, self.batch = jnp.asarray(x), jnp.asarray(y), batch
+
+        def objective(params, state, x, y):
+            logits, state = apply(params, state, x, True)
+            return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean(), state
+
+        def step(leaves, x, y, rows):
+            params, state, moments = tree.unflatten(leaves)
+            x, y = (array.at[rows].get(mode="promise_in_bounds") for array in (x, y))
+            (loss, state), grads = jax.value_and_grad(objective, has_aux=True)(params, state, x, y)
+            updates, moments = adam.update(grads, moments)
+            return jax.tree.leaves((optax.apply_updates(params, updates), state, moments)), loss
+
+        self.step = jax.jit(step, donate_argnums=0)
+        self.infer = jax.jit(lambda leaves, x: apply(*tree.unflatten(leaves)[:2], x, False)[0])
+        self.reset()
+
+    def reset(self):
+        self.leaves = jax.block_until_ready([jnp.copy(leaf) for leaf in self.initial])
+        self.rng = np.random.default_rng(0)
+
+    def epoch(self, batches):
+        losses = []
+        for rows in batches:
+            self.leaves, loss = self.step(self.leaves, self.x, self.y, rows)
+            losses.append(loss)
+        return losses
+
+    def train(self, epochs):
+        losses, steps = [], len(self.x) // self.batch
+        for _ in range(epochs):
+            order = self.rng.permutation(len(self.x)).astype(np.int32)
+            losses = self.epoch(order[: steps * self.batch].reshape(steps, self.batch))
+        jax.block_until_ready(self.leaves)
+        return float(np.mean(np.asarray(losses)))
+
+    def predict(self, x):
+        return np.asarray(self.infer(self.leaves, x))
