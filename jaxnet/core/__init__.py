@@ -1,0 +1,1 @@
+"""The layer protocol, the graph and the model: what everything else stands on."""

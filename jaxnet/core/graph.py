@@ -1,0 +1,233 @@
+"""The one container: a directed acyclic graph of named nodes, itself a layer."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from jaxnet.core import paths
+from jaxnet.core.arrays import add_trees, describe, spec
+from jaxnet.core.errors import ShapeError, suggest
+from jaxnet.core.layer import Config, Context, Layer, Params, Pass, State, fold_name, unwrap
+from jaxnet.core.paths import Tree
+from jaxnet.core.routing import Names, as_tuple, pick, placed, without_padding, zero_filled
+
+
+@dataclass(frozen=True)
+class Node(Config):
+    """A layer in its place in a graph.
+
+    Attributes:
+        inputs: an earlier node or an input of the graph, or several, which reach the layer as a tuple.
+            `"encoder.state"` picks one part of a node's output.
+        shares: the path of an earlier node whose parameters and state this node uses as its own.
+    """
+
+    name: str
+    layer: Layer
+    inputs: Names
+    shares: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.layer, Layer):
+            mend = "Call the class" if isinstance(self.layer, type) else "Wrap a function in jn.Function"
+            raise TypeError(f"node '{self.name}': expected a layer, got {self.layer!r}. {mend}")
+
+    @property
+    def owner(self) -> str:
+        return self.shares or self.name
+
+    @property
+    def sources(self) -> list[str]:
+        return [reference.partition(".")[0] for reference in as_tuple(self.inputs)]
+
+
+class Sweep(NamedTuple):
+    """The cache of a graph: its input, each value and padding mask by name, and each node's own cache."""
+
+    x: Tree
+    values: dict[str, Tree]
+    masks: dict[str, Tree]
+    caches: dict[str, Tree]
+
+
+@dataclass(frozen=True, repr=False)
+class Graph(Layer):
+    """Nodes that run in order, each on the graph's inputs or on the outputs of earlier nodes.
+
+    Attributes:
+        inputs: the name of the input. With several names, `x` is a dict of them or a tuple in their order.
+        outputs: the node whose value is the output, by default the last. Several give a dict by name.
+    """
+
+    nodes: tuple[Node, ...]
+    inputs: Names = "x"
+    outputs: Names = ""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.nodes or not all(isinstance(node, Node) for node in self.nodes):
+            raise ValueError("a Graph needs a list of at least one jn.Node(name, layer, inputs)")
+        object.__setattr__(self, "outputs", self.outputs or self.nodes[-1].name)
+        known: dict[str, None] = {}
+
+        def define(name: str) -> None:
+            if not re.fullmatch(r"[\w-]+", name) or name in known:
+                raise ValueError(
+                    f"'{name}' cannot name a node: use letters, digits, _ and -, and each name once"
+                )
+            known[name] = None
+
+        def use(name: str, user: str) -> None:
+            if name not in known:
+                raise ValueError(
+                    f"{user} uses '{name}', which is not defined before it. {suggest(name, known)}"
+                )
+
+        for name in as_tuple(self.inputs):
+            define(name)
+        for node in self.nodes:
+            for name in node.sources + ([node.shares.partition("/")[0]] if node.shares else []):
+                use(name, f"node '{node.name}'")
+            define(node.name)
+        for name in as_tuple(self.outputs):
+            use(name.partition(".")[0], "the output")
+
+    def init(self, key: PRNGKeyArray, x: Tree) -> tuple[Params, State]:
+        params, state, values = {}, {}, self.bind(spec(x))
+        for node in self.nodes:
+            x = pick(values, node.inputs)
+            with _blaming(node, x):
+                init = partial(self._suited(node).init, x=x)
+                if node.shares:
+                    _check_shared(node, paths.get(params, node.shares), jax.eval_shape(init, key)[0])
+                else:
+                    own_params, own_state = init(fold_name(key, node.name))
+                    params = paths.put(params, node.name, own_params)
+                    state = paths.put(state, node.name, own_state)
+                arrays = paths.get(params, node.owner), paths.get(state, node.owner)
+                values[node.name] = jax.eval_shape(node.layer.apply, *arrays, x, key=key)[0]
+        return params, state
+
+    def forward(self, params: Params, state: State, x: Tree, ctx: Context) -> tuple[Tree, State, Sweep]:
+        return self.run(params, state, x, ctx)[:3]
+
+    def run(self, params: Params, state: State, x: Tree, ctx: Context) -> Pass:
+        inputs = self.bind(x)
+        masks = dict.fromkeys(inputs) if ctx.mask is None else self.bind(ctx.mask)
+        values, caches = {name: without_padding(inputs[name], masks[name]) for name in inputs}, {}
+        for node in self.nodes:
+            given, inner = pick(values, node.inputs), ctx.at(node.name, pick(masks, node.inputs))
+            with _blaming(node, given):
+                done = node.layer.run(
+                    paths.get(params, node.owner), paths.get(state, node.owner), given, inner
+                )
+            values[node.name], caches[node.name], masks[node.name] = done.y, done.cache, done.mask
+            state = paths.put(state, node.owner, done.state)
+        return Pass(self._output(values), state, Sweep(x, values, masks, caches), self._output(masks))
+
+    def backward(self, params: Params, cache: Sweep, dy: Tree) -> tuple[Params, Tree]:
+        dparams, dvalues = self.backward_sweep(params, cache, dy)
+        dx = {
+            name: without_padding(zero_filled(cache.values[name], dvalues.get(name)), cache.masks[name])
+            for name in as_tuple(self.inputs)
+        }
+        return dparams, dx if self._takes_dict(cache.x) else pick(dx, self.inputs)
+
+    def backward_sweep(self, params: Params, cache: Sweep, dy: Tree) -> tuple[Params, dict[str, Tree]]:
+        """The gradients of the parameters, and of each value that the output depends on, by name."""
+        dparams, dvalues = jax.tree.map(lambda _: None, params), {}
+
+        def send(references: Names, gradients: Tree) -> None:
+            if isinstance(references, str) or gradients is None:
+                references, gradients = as_tuple(references), [gradients] * len(as_tuple(references))
+            for reference, gradient in zip(references, gradients, strict=True):
+                name, *parts = reference.split(".")
+                dvalues[name] = add_trees(dvalues.get(name), placed(cache.values[name], parts, gradient))
+
+        send(self.outputs, dy if isinstance(self.outputs, str) else [dy[name] for name in self.outputs])
+        for node in reversed(self.nodes):
+            if dvalues.get(node.name) is not None:
+                dy = zero_filled(cache.values[node.name], dvalues[node.name])
+                down, dx = node.layer.backward(paths.get(params, node.owner), cache.caches[node.name], dy)
+                if jax.tree.leaves(down):
+                    dparams = paths.put(dparams, node.owner, add_trees(paths.get(dparams, node.owner), down))
+                send(node.inputs, dx)
+        return zero_filled(params, dparams), dvalues
+
+    def bind(self, x: Tree) -> dict[str, Tree]:
+        """The graph's inputs by name."""
+        names = as_tuple(self.inputs)
+        if self._takes_dict(x):
+            return dict(x)
+        if isinstance(self.inputs, str):
+            return {self.inputs: x}
+        if isinstance(x, tuple) and len(x) == len(names):
+            return dict(zip(names, x, strict=True))
+        raise ShapeError(f"expected a dict with the keys {list(names)}, got {describe(x)}")
+
+    def _takes_dict(self, x: Tree) -> bool:
+        return isinstance(x, dict) and x.keys() == set(as_tuple(self.inputs))
+
+    def _output(self, values: dict[str, Tree]) -> Tree:
+        if isinstance(self.outputs, str):
+            return pick(values, self.outputs)
+        return {name: pick(values, name) for name in self.outputs}
+
+    def _suited(self, node: Node) -> Layer:
+        """The node's layer, with an initialiser for the activation that it feeds unless it names its own."""
+        if getattr(node.layer, "initializer", ...) is not None:
+            return node.layer
+        reached = node.name
+        for later in self.nodes:
+            if reached in later.sources:
+                if suited := later.layer.suited_initializer:
+                    return dataclasses.replace(node.layer, initializer=suited)  # pyright: ignore
+                if hasattr(later.layer, "initializer") or isinstance(unwrap(later.layer), Graph):
+                    break
+                reached = later.name
+        return node.layer
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{node.name} = {node.layer!r} <- {', '.join(as_tuple(node.inputs))}"
+            + (f" (shares {node.shares})" if node.shares else "")
+            for node in self.nodes
+        ]
+        body = "\n".join(lines).replace("\n", "\n    ")
+        return (
+            f"Graph({', '.join(as_tuple(self.inputs))} -> {', '.join(as_tuple(self.outputs))}:\n    {body}\n)"
+        )
+
+
+def _check_shared(node: Node, owned: Params, needed: Params) -> None:
+    if not owned:
+        raise ShapeError(f"it shares '{node.shares}', which owns no parameters. Name the node that does")
+    if jax.tree.map(jnp.shape, owned) != jax.tree.map(jnp.shape, needed):
+        raise ShapeError(
+            f"expected to share parameters {describe(needed)}, but '{node.shares}' has {describe(owned)}"
+        )
+
+
+@contextmanager
+def _blaming(node: Node, x: Tree) -> Iterator[None]:
+    """Name the node in any error about shapes that arises inside it."""
+    try:
+        yield
+    except ShapeError as error:
+        raise ShapeError(error.reason, paths.join(node.name, error.path)).with_traceback(
+            error.__traceback__
+        ) from None
+    except jax.errors.JAXTypeError:
+        raise
+    except (TypeError, ValueError, IndexError, AttributeError, KeyError) as error:
+        reason = f"{type(node.layer).__name__} failed on input of shape {describe(x)}: {error!r}"
+        raise ShapeError(reason, node.name) from error

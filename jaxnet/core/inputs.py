@@ -1,0 +1,125 @@
+"""Users' arrays, checked on the host before anything is compiled."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnet.core import paths, walk
+from jaxnet.core.errors import DataError
+from jaxnet.core.layer import Layer, as_mask
+from jaxnet.core.paths import Tree
+
+Rule = Callable[[np.ndarray], np.ndarray]
+"""Marks the values of a block of rows that are not allowed."""
+
+_BLOCK_VALUES = 2**20  # checks look at this many values at a time, so they need little memory
+
+
+def as_arrays(data: Any, name: str) -> Tree:
+    """NumPy arrays, not copied if they are arrays already. Dicts, and tuples of arrays, keep their structure."""
+    if isinstance(data, Mapping):
+        return {key: as_arrays(value, f"{name}['{key}']") for key, value in data.items()}
+    if isinstance(data, tuple) and all(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(data)):
+        return tuple(as_arrays(item, f"{name}[{index}]") for index, item in enumerate(data))
+    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+        raise DataError(
+            f"{name} has masked values, first in row {np.argwhere(data.mask)[0][0]}. Fill them in"
+        )
+    try:
+        array = data if isinstance(data, np.memmap) else np.asarray(data)
+    except ValueError as error:
+        raise DataError(f"{name} has rows of unequal length. Pad them, and pass mask=") from error
+    if array.dtype.kind not in "biuf" and array.dtype != jnp.bfloat16:
+        raise DataError(
+            f"{name} must be a dense array of real numbers, got {type(data).__name__} of dtype {array.dtype}. "
+            "Encode text and categories as numbers, for instance with np.unique(..., return_inverse=True)"
+        )
+    if array.ndim == 0:
+        raise DataError(f"{name} must have one row for each example, got the single value {array}")
+    return array
+
+
+def labelled(tree: Tree, name: str) -> dict[str, np.ndarray]:
+    """Each array in a tree, under the name by which its owner knows it, such as `x['image']`."""
+    return {name + jax.tree_util.keystr(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def count_rows(**trees: Tree) -> int:
+    """The number of rows, which every array must share."""
+    leaves = jax.tree.leaves(trees)
+    if leaves and all(leaf.size and len(leaf) == len(leaves[0]) for leaf in leaves):
+        return len(leaves[0])
+    arrays = {label: leaf for name, tree in trees.items() for label, leaf in labelled(tree, name).items()}
+    if len(lengths := {len(leaf) for leaf in leaves}) > 1:
+        counts = ", ".join(f"{label} has {len(leaf)}" for label, leaf in arrays.items())
+        raise DataError(f"the numbers of rows differ: {counts}. Row {min(lengths)} is incomplete")
+    shapes = ", ".join(f"{label} has shape {leaf.shape}" for label, leaf in arrays.items())
+    raise DataError(f"the data is empty: {shapes or 'it holds no arrays'}")
+
+
+def blocks(array: np.ndarray) -> Iterator[slice]:
+    step = max(1, _BLOCK_VALUES * len(array) // array.size)
+    return (slice(start, start + step) for start in range(0, len(array), step))
+
+
+def refuse(array: np.ndarray, name: str, rule: Rule, reason: str, used: np.ndarray | None = None) -> None:
+    """Name the first row that breaks a rule. `used` marks, over leading axes, the positions that count."""
+    for rows in blocks(array):
+        bad = rule(array[rows])
+        if used is not None:
+            bad = bad & used[rows].reshape(used[rows].shape + (1,) * (bad.ndim - used.ndim))
+        if bad.any():
+            row, *rest = (int(i) for i in np.unravel_index(bad.argmax(), bad.shape))
+            place = f"row {rows.start + row}" + (
+                f", position {tuple(rest)}".replace(",)", ")") if rest else ""
+            )
+            raise DataError(f"{name}, {place}, holds {array[rows][(row, *rest)]}: {reason}")
+
+
+def check_numbers(array: np.ndarray, name: str, used: np.ndarray | None = None) -> None:
+    """Refuse values that are not finite, or that would not survive in the dtype JAX gives them."""
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if dtype.kind in "biu":
+        if dtype == array.dtype:
+            return
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        reason = f"it does not fit {dtype}. Renumber ids from 0, or convert quantities to floats"
+    else:
+        high = jnp.finfo(dtype).max
+        low, reason = -high, f"values must be finite in {dtype}. Drop the row or fill the value in"
+    if not (low <= array.min() and array.max() <= high):
+        refuse(array, name, lambda block: ~((low <= block) & (block <= high)), reason, used)
+
+
+def checked_inputs(net: Layer, x: Any, mask: Any, name: str = "x") -> tuple[Tree, Tree]:
+    """Inputs and their padding mask as NumPy arrays, once the network is known to be able to take their values."""
+    x = as_arrays(x, name)
+    count_rows(**{name: x})
+    mask = as_mask(mask, x, _checked_mask)
+    masks = paths.flatten(mask) if mask is not None else {}
+    arrays = {}
+    for keys, leaf in jax.tree.leaves_with_path(x):
+        path, label = paths.name_of(keys), name + jax.tree_util.keystr(keys)
+        check_numbers(leaf, label, masks.get(path))
+        arrays[path] = leaf, label, masks.get(path)
+    if any(leaf.dtype.kind in "iu" for leaf, _, _ in arrays.values()):
+        for path, limit, node in walk.id_inputs(net, paths.fill(x, {path: path for path in arrays})):
+            leaf, label, used = arrays[path]
+            reason = f"node '{node}' has ids 0 to {limit - 1}. Enlarge its table, or map rare ids to one 'unknown' id"
+            refuse(leaf, label, partial(_outside, limit), reason, used)
+    return x, mask
+
+
+def _checked_mask(mask: Any, dtype: type) -> np.ndarray:
+    mask = as_arrays(mask, "mask")
+    if mask.dtype != dtype and mask.size:
+        refuse(mask, "mask", lambda m: (m != 0) & (m != 1), "use 1 for real positions and 0 for padding")
+    return mask.astype(dtype, copy=False)
+
+
+def _outside(limit: int, ids: np.ndarray) -> np.ndarray:
+    return (ids < 0) | (ids >= limit)

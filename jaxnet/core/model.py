@@ -1,0 +1,90 @@
+"""A network together with its arrays."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnet.core import walk
+from jaxnet.core.arrays import is_float
+from jaxnet.core.chunks import chunks
+from jaxnet.core.cost import row_cost
+from jaxnet.core.device import compiled, tracing
+from jaxnet.core.errors import DataError, require_count
+from jaxnet.core.inputs import checked_inputs, count_rows
+from jaxnet.core.layer import Context, Layer, Params, State
+from jaxnet.core.paths import Tree
+from jaxnet.core.simplify import simplify
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A network with its parameters and state. It is a pytree, so it passes through `jit` and `grad`."""
+
+    net: Layer = field(metadata={"static": True})
+    params: Params
+    state: State
+
+    def __call__(self, x: Any, *, mask: Any = None, batch_size: int | None = None) -> Any:
+        """Outputs in evaluation mode, for any number of rows: JAX arrays for JAX inputs, otherwise NumPy's.
+
+        Rows go through in batches that are sized to need little memory, unless `batch_size` is given.
+        """
+        if tracing():
+            return self.net.apply(self.params, self.state, x, mask=mask)[0]
+        if batch_size is not None:
+            require_count("Model", batch_size=batch_size)
+        outputs = self._predict(*checked_inputs(self.net, x, mask), batch_size)
+        first = jax.tree.leaves(x)[0] if isinstance(x, dict | tuple) else x
+        return jax.device_put(outputs) if isinstance(first, jax.Array) else outputs
+
+    def _predict(self, x: Tree, mask: Tree, batch_size: int | None) -> Tree:
+        predict, rows, start, outputs = _predictor(self.net), count_rows(x=x), 0, []
+        structure: Any = None
+        for batch, real in chunks((x, mask), row_cost(self.net, self.params, self.state, x), batch_size):
+            parts, structure = jax.tree.flatten(predict(self.params, self.state, *batch))
+            outputs = outputs or [np.empty((rows, *part.shape[1:]), part.dtype) for part in parts]
+            for output, part in zip(outputs, parts, strict=True):
+                output[start : start + real] = values = np.asarray(part)[:real]
+                if np.isnan(values).any():
+                    row = start + np.argwhere(np.isnan(values))[0][0]
+                    raise DataError(f"the output for row {row} is NaN: {self.first_fault(*batch)}")
+            start += real
+        return structure.unflatten(outputs)
+
+    def first_fault(self, x: Tree, mask: Tree = None, train: bool = False, key: Any = None) -> str | None:
+        """A sentence that names the first node whose output on this batch is not finite, if there is one."""
+        net = walk.without_wrappers(self.net)
+
+        def finite(model: Model, x: Tree, ctx: Context) -> dict[str, Any]:
+            done = net.run(model.params, model.state, x, ctx)
+            values = [*walk.activations(net, done.cache), ("", done.y)]
+            return {f"{i:06} {path}": all_finite(y) for i, (path, y) in enumerate(values)}
+
+        for place, fine in jax.device_get(jax.jit(finite)(self, x, Context(train, key, mask))).items():
+            if not fine:
+                path = place.partition(" ")[2]
+                limit = getattr(dict(walk.layers(net)).get(path), "id_limit", None)
+                cause = f" (is an id outside 0 to {limit - 1}?)" if limit else ""
+                return f"node '{path or type(net).__name__}' is the first whose output is not finite{cause}"
+        return None
+
+    def __repr__(self) -> str:
+        return f"Model of {sum(np.size(p) for p in jax.tree.leaves(self.params)):,} parameters: {self.net!r}"
+
+
+def all_finite(tree: Tree) -> jax.Array:
+    return jnp.array(
+        [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree) if is_float(leaf)], bool
+    ).all()
+
+
+@lru_cache(maxsize=128)
+def _predictor(net: Layer) -> Callable[..., Tree]:
+    fast = simplify(net)
+    return compiled(lambda params, state, x, mask: fast.apply(params, state, x, mask=mask)[0])

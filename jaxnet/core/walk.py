@@ -1,0 +1,75 @@
+"""Questions about a network's structure, asked through nested graphs."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+
+import jax
+
+from jaxnet.core.graph import Graph
+from jaxnet.core.layer import Layer, Wrapper, unwrap
+from jaxnet.core.paths import Tree, join
+from jaxnet.core.routing import pick
+
+
+def layers(net: Layer, prefix: str = "") -> Iterator[tuple[str, Layer]]:
+    """The path and layer of every node that is not itself a graph, in running order."""
+    net = unwrap(net)
+    if isinstance(net, Graph):
+        for node in net.nodes:
+            yield from layers(node.layer, join(prefix, node.name))
+    else:
+        yield prefix, net
+
+
+def rewrite(net: Layer, change: Callable[[str, Layer], Layer], prefix: str = "") -> Layer:
+    """The network with `change(path, layer)` in place of every layer and graph, innermost first."""
+    if isinstance(net, Wrapper):
+        return dataclasses.replace(net, layer=rewrite(net.layer, change, prefix))
+    if isinstance(net, Graph):
+        nodes = [
+            dataclasses.replace(n, layer=rewrite(n.layer, change, join(prefix, n.name))) for n in net.nodes
+        ]
+        net = dataclasses.replace(net, nodes=tuple(nodes))
+    return change(prefix, net)
+
+
+def without_wrappers(net: Layer) -> Layer:
+    """The same function, as plain graphs whose caches can be read."""
+    net = unwrap(net)
+    if not isinstance(net, Graph):
+        return net
+    nodes = [dataclasses.replace(node, layer=without_wrappers(node.layer)) for node in net.nodes]
+    return dataclasses.replace(net, nodes=tuple(nodes))
+
+
+def activations(net: Layer, cache: Tree, prefix: str = "") -> Iterator[tuple[str, Tree]]:
+    """The path and output of every node in running order, from the cache of a network without wrappers."""
+    if isinstance(net, Graph):
+        for node in net.nodes:
+            yield from activations(node.layer, cache.caches[node.name], join(prefix, node.name))
+            yield join(prefix, node.name), cache.values[node.name]
+
+
+def lineage(net: Layer, output: str = "", prefix: str = "") -> Iterator[tuple[str, Layer]]:
+    """The layers that lead to an output, last first, as far back as each has a single input."""
+    net = unwrap(net)
+    if not isinstance(net, Graph):
+        yield prefix, net
+        return
+    nodes = {node.name: node for node in net.nodes}
+    reference = join(net.outputs, output).replace("/", ".") if isinstance(net.outputs, str) else output
+    while isinstance(reference, str) and (node := nodes.get(reference.partition(".")[0])):
+        yield from lineage(node.layer, reference.partition(".")[2], join(prefix, node.name))
+        reference = node.inputs
+
+
+def id_inputs(net: Layer, x: Tree, prefix: str = "") -> Iterator[tuple[Tree, int, str]]:
+    """Each part of `x` that goes straight to a layer of ids, with that layer's limit and path."""
+    net = unwrap(net)
+    if isinstance(net, Graph):
+        values = net.bind(x) | {node.name: None for node in net.nodes}
+        for node in net.nodes:
+            if jax.tree.leaves(given := pick(values, node.inputs)):
+                yield from id_inputs(node.layer, given, join(prefix, node.name))
+    elif net.id_limit is not None:
+        yield x, net.id_limit, prefix

@@ -1,0 +1,1 @@
+"""Losses of whole networks, their gradients by either path, and the check that the two agree."""

@@ -1,0 +1,149 @@
+"""Comparing the hand-written backward pass with `jax.grad` and with finite differences."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxnet.core import paths, walk
+from jaxnet.core.arrays import as_jax, floats, is_float
+from jaxnet.core.layer import Context, Layer, as_mask
+from jaxnet.core.model import Model
+from jaxnet.core.paths import Tree
+
+_AUTODIFF_TOLERANCE = 1e-10
+_NUMERIC_TOLERANCE = 1e-5
+_STEPS = (1e-5, 1e-7, 1e-3, 1e-9)  # a long step may cross a kink, a short one drowns in rounding
+_DIRECTIONS = 2
+
+
+class Row(NamedTuple):
+    """One array's gradient: the norm of the manual one, and its relative distance from the other two."""
+
+    shape: tuple[int, ...]
+    norm: float
+    autodiff: float
+    numeric: float
+
+    @property
+    def ok(self) -> bool:
+        return self.autodiff <= _AUTODIFF_TOLERANCE and self.numeric <= _NUMERIC_TOLERANCE
+
+
+@dataclass(frozen=True, repr=False)
+class GradientReport:
+    """The outcome of `check_gradients`. It prints as a table.
+
+    Attributes:
+        rows: by the path of each parameter, and `(input)` for each floating-point input.
+        derived: nodes with no hand-written backward, for which only finite differences are an independent check.
+    """
+
+    rows: dict[str, Row]
+    derived: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(row.ok for row in self.rows.values())
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        width = max(map(len, [*self.rows, "gradient of"]))
+        lines = [
+            f"{'gradient of':{width}}  {'shape':16} {'norm':>9} {'vs jax.grad':>12} {'vs differences':>15}"
+        ]
+        for path, row in self.rows.items():
+            numbers = f"{row.norm:9.2e} {row.autodiff:12.1e} {row.numeric:15.1e}"
+            lines.append(f"{path:{width}}  {row.shape!s:16} {numbers}  {'ok' if row.ok else 'WRONG'}")
+        if self.derived:
+            lines.append(f"No hand-written backward, so jax.vjp stood in: {', '.join(self.derived)}")
+        wrong = "Gradients differ. The fault is in the last node marked WRONG, or in one between it and the next that is ok."
+        return "\n".join([*lines, "All gradients agree." if self.ok else wrong])
+
+
+def check_gradients(
+    net: Layer | Model, x: Tree, *, mask: Tree = None, train: bool = True, seed: int = 0
+) -> GradientReport:
+    """Check a network's backward pass in float64, for a random gradient at its output. A few rows are enough.
+
+    Every value is compared with `jax.grad`; finite differences go along random directions in each array.
+    Parameters and inputs are first moved a little, off the zeros, ties and kinks that hide or mimic faults.
+    """
+    rng = np.random.default_rng(seed)
+    with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+        x, key = as_jax(x), jax.random.key(seed)
+        model = net if isinstance(net, Model) else Model(net, *net.init(key, x))
+        net, ctx = model.net, Context(train, key, as_mask(mask, x))
+        state = jax.tree.map(lambda a: np.asarray(a, float) if is_float(a) else a, model.state)
+        point = jax.tree.map(lambda a: _nudged(np.asarray(a, float), rng), (model.params, floats(x)))
+
+        def run(point: Tree) -> Any:
+            inputs = jax.tree.map(lambda fixed, free: fixed if free is None else free, x, point[1])
+            return net.run(point[0], state, inputs, ctx)
+
+        dy = jax.tree.map(
+            lambda y: rng.normal(size=y.shape), floats(jax.eval_shape(lambda p: run(p).y, point))
+        )
+
+        def value(point: Tree) -> jax.Array:
+            return sum(jax.tree.leaves(jax.tree.map(jnp.vdot, floats(run(point).y), dy)), jnp.zeros(()))
+
+        def both(point: Tree) -> Tree:
+            return net.backward(point[0], run(point).cache, dy), jax.grad(value)(point)
+
+        manual, automatic = (paths.flatten(tree) for tree in jax.device_get(jax.jit(both)(point)))
+        rows = _compare(jax.jit(value), point, manual, automatic, rng)
+    order = {path: index for index, (path, _) in enumerate(walk.layers(net))}
+    names = {path: path[2:] if path[0] == "0" else f"(input){path[1:]}" for path in rows}
+    ranked = sorted(rows, key=lambda path: order.get(names[path].rpartition("/")[0], -1))
+    derived = tuple(
+        path or type(layer).__name__ for path, layer in walk.layers(net) if not layer.has_backward
+    )
+    return GradientReport({names[path]: rows[path] for path in ranked}, derived)
+
+
+def _nudged(array: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return array + 0.05 * (array.std() or 1) * rng.normal(size=array.shape)
+
+
+def _compare(
+    value: Callable[[Tree], Any], point: Tree, manual: dict[str, Any], automatic: dict[str, Any], rng: Any
+) -> dict[str, Row]:
+    arrays = paths.flatten(point)
+    # Some gradients are exactly zero (a bias before batch norm), so their errors are judged against the others.
+    floor = 1e-4 * max((np.linalg.norm(g) for g in automatic.values()), default=0) or 1
+    resident = jax.device_put(arrays)
+
+    def slope(path: str, direction: np.ndarray, step: float) -> float:
+        up, down = (
+            value(paths.fill(point, resident | {path: arrays[path] + s * direction})) for s in (step, -step)
+        )
+        return (float(up) - float(down)) / (2 * step)
+
+    def numeric_error(path: str, gradient: np.ndarray) -> float:
+        direction = rng.normal(size=gradient.shape)
+        errors = []
+        for step in _STEPS:
+            errors.append(
+                abs(slope(path, direction, step / direction.size**0.5) - np.vdot(gradient, direction))
+            )
+            if errors[-1] <= _NUMERIC_TOLERANCE * max(np.linalg.norm(gradient), floor):
+                break
+        return np.min(errors)
+
+    rows = {}
+    for path, expected in automatic.items():
+        gradient = np.asarray(manual.get(path, np.nan))
+        if gradient.shape != expected.shape:
+            rows[path] = Row(gradient.shape, np.nan, np.inf, np.inf)
+            continue
+        scale = max(np.linalg.norm(expected), floor)
+        numeric = np.max([numeric_error(path, gradient) for _ in range(_DIRECTIONS)])
+        errors = np.linalg.norm(gradient - expected) / scale, numeric / scale
+        rows[path] = Row(gradient.shape, float(np.linalg.norm(gradient)), *map(float, errors))
+    return rows

@@ -1,0 +1,56 @@
+"""How weights are first drawn. Any function `(key, shape, dtype) -> array` serves, such as JAX's own.
+
+A layer that names none gets `he` if it feeds a rectifier (ReLU and its kin) and `glorot` otherwise.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxnet.core.layer import Config
+
+__all__ = ["Normal", "VarianceScaling", "glorot", "he", "small"]
+
+
+def _normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any, std: float) -> Float[Array, "..."]:
+    # Drawn flat: the generator compiles far faster for one axis than for several.
+    return std * jax.random.normal(key, (math.prod(shape),), dtype).reshape(shape)
+
+
+@dataclass(frozen=True)
+class Normal(Config):
+    """Zero-mean Gaussian weights with a fixed standard deviation."""
+
+    std: float
+
+    def __call__(self, key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any) -> Float[Array, "..."]:
+        return _normal(key, shape, dtype, self.std)
+
+
+@dataclass(frozen=True)
+class VarianceScaling(Config):
+    """Gaussian weights of variance `scale / fan`, for a shape `(*window, inputs, outputs)`.
+
+    The fan is the number of inputs to a unit or, with `average`, the mean of that and its number of outputs.
+    """
+
+    scale: float = 1.0
+    average: bool = False
+
+    def __call__(self, key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any) -> Float[Array, "..."]:
+        *window, inputs, outputs = shape
+        fan = math.prod(window) * ((inputs + outputs) / 2 if self.average else inputs)
+        return _normal(key, shape, dtype, math.sqrt(self.scale / fan))
+
+
+he = VarianceScaling(2.0)
+"""Keeps the size of activations steady through rectifiers, which silence half of their inputs."""
+
+glorot = VarianceScaling(1.0, average=True)
+"""Balances activations against gradients, for units that are linear near zero."""
+
+small = Normal(0.05)
+"""The classic small weights, with which a sigmoid network starts out nearly linear."""

@@ -1,0 +1,1 @@
+"""The built-in layers, one family to a file. They take batches, with channels last."""

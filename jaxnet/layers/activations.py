@@ -1,0 +1,137 @@
+"""Activation functions. At its kink a rectifier has the slope of its negative side."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxnet import initializers
+from jaxnet.core.arrays import float_type, sum_leading, trailing
+from jaxnet.core.layer import Context, Initializer, Layer, Params, State
+from jaxnet.layers.dense import features_of
+
+Values = Float[Array, "..."]
+
+
+def _as_float(x: Array) -> Values:
+    return x.astype(float_type(x))
+
+
+class _Squashing(Layer):
+    @property
+    def suited_initializer(self) -> Initializer:
+        return initializers.glorot
+
+
+class _Rectifier(Layer):
+    @property
+    def suited_initializer(self) -> Initializer:
+        return initializers.he
+
+
+@dataclass(frozen=True)
+class Sigmoid(_Squashing):
+    """y = 1 / (1 + exp(-x))."""
+
+    def forward(self, params: Params, state: State, x: Values, ctx: Context) -> tuple[Values, State, Values]:
+        y = jax.nn.sigmoid(_as_float(x))
+        return y, state, y
+
+    def backward(self, params: Params, cache: Values, dy: Values) -> tuple[Params, Values]:
+        return {}, dy * cache * (1 - cache)
+
+
+@dataclass(frozen=True)
+class Tanh(_Squashing):
+    """y = tanh(x)."""
+
+    def forward(self, params: Params, state: State, x: Values, ctx: Context) -> tuple[Values, State, Values]:
+        y = jnp.tanh(x)
+        return y, state, y
+
+    def backward(self, params: Params, cache: Values, dy: Values) -> tuple[Params, Values]:
+        return {}, dy * (1 - cache**2)
+
+
+@dataclass(frozen=True)
+class Softmax(_Squashing):
+    """y = exp(x) / sum(exp(x)) over the last axis. `cross_entropy` includes it: do not add both."""
+
+    def forward(self, params: Params, state: State, x: Values, ctx: Context) -> tuple[Values, State, Values]:
+        y = jax.nn.softmax(_as_float(x))
+        return y, state, y
+
+    def backward(self, params: Params, cache: Values, dy: Values) -> tuple[Params, Values]:
+        return {}, cache * (dy - (dy * cache).sum(axis=-1, keepdims=True))
+
+
+@dataclass(frozen=True)
+class ReLU(_Rectifier):
+    """y = max(x, 0)."""
+
+    def forward(self, params: Params, state: State, x: Values, ctx: Context) -> tuple[Values, State, Values]:
+        y = jnp.where(x <= 0, 0, x)  # this way round, a NaN passes through and is noticed
+        return y, state, y
+
+    def backward(self, params: Params, cache: Values, dy: Values) -> tuple[Params, Values]:
+        return {}, jnp.where(cache <= 0, 0, dy)
+
+
+@dataclass(frozen=True)
+class LeakyReLU(_Rectifier):
+    """y = x where x > 0, and slope x elsewhere."""
+
+    slope: float = 0.01
+
+    def forward(self, params: Params, state: State, x: Values, ctx: Context) -> tuple[Values, State, Values]:
+        return jnp.where(x <= 0, self.slope * x, x), state, x
+
+    def backward(self, params: Params, cache: Values, dy: Values) -> tuple[Params, Values]:
+        return {}, jnp.where(cache <= 0, self.slope * dy, dy)
+
+
+@dataclass(frozen=True)
+class PReLU(_Rectifier):
+    """A leaky ReLU that learns a slope for each channel, starting from `slope`."""
+
+    slope: float = 0.25
+
+    def init(self, key: PRNGKeyArray, x: Any) -> tuple[Params, State]:
+        return {"slope": jnp.full(features_of(x), self.slope, float_type(x))}, {}
+
+    def forward(self, params: Params, state: State, x: Values, ctx: Context) -> tuple[Values, State, Values]:
+        features_of(x, len(params["slope"]))
+        return jnp.where(x <= 0, trailing(params["slope"], x) * x, x), state, x
+
+    def backward(self, params: Params, cache: Values, dy: Values) -> tuple[Params, Values]:
+        dslope = sum_leading(jnp.where(cache <= 0, cache * dy, 0))
+        return {"slope": dslope}, jnp.where(cache <= 0, trailing(params["slope"], dy) * dy, dy)
+
+
+@dataclass(frozen=True)
+class GELU(_Rectifier):
+    """y = x Phi(x), with Phi the standard normal distribution function: exact, not the tanh approximation."""
+
+    def forward(self, params: Params, state: State, x: Values, ctx: Context) -> tuple[Values, State, Any]:
+        gate = (1 + jax.lax.erf(x / math.sqrt(2))) / 2
+        return x * gate, state, (x, gate)
+
+    def backward(self, params: Params, cache: Any, dy: Values) -> tuple[Params, Values]:
+        x, gate = cache
+        return {}, dy * (gate + x * jnp.exp(-(x**2) / 2) / math.sqrt(2 * math.pi))
+
+
+@dataclass(frozen=True)
+class SiLU(_Rectifier):
+    """y = x sigmoid(x)."""
+
+    def forward(self, params: Params, state: State, x: Values, ctx: Context) -> tuple[Values, State, Any]:
+        gate = jax.nn.sigmoid(_as_float(x))
+        return x * gate, state, (x, gate)
+
+    def backward(self, params: Params, cache: Any, dy: Values) -> tuple[Params, Values]:
+        x, gate = cache
+        return {}, dy * gate * (1 + x * (1 - gate))

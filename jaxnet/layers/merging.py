@@ -1,0 +1,124 @@
+"""Layers that combine several inputs."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxnet.core.arrays import describe, einsum, masked
+from jaxnet.core.errors import ShapeError
+from jaxnet.core.layer import Context, Layer, Params, State
+
+Values = Float[Array, "rows ..."]
+Inputs = tuple[Values, ...]
+Mask = Bool[Array, "rows ..."] | None
+
+
+def _require_several(x: Any, count: int | None = None) -> None:
+    if not isinstance(x, tuple) or len(x) < 2 or len(x) != (count or len(x)) or len({v.ndim for v in x}) > 1:
+        raise ShapeError(f"expected {count or 'several'} inputs with equally many axes, got {describe(x)}")
+
+
+def _require_broadcast(x: Any) -> None:
+    _require_several(x)
+    if any(len(set(sizes) - {1}) > 1 for sizes in zip(*(v.shape for v in x), strict=True)):
+        raise ShapeError(f"expected inputs of one shape, apart from axes of size 1, got {describe(x)}")
+
+
+def _sum_to(d: Values, x: Values) -> Values:
+    """The backward pass of broadcasting."""
+    return d.sum(tuple(axis for axis in range(x.ndim) if x.shape[axis] != d.shape[axis]), keepdims=True)
+
+
+@dataclass(frozen=True)
+class Add(Layer):
+    """The sum of the inputs. Axes of size 1 broadcast."""
+
+    def forward(self, params: Params, state: State, x: Inputs, ctx: Context) -> tuple[Values, State, Inputs]:
+        _require_broadcast(x)
+        return sum(x[1:], start=x[0]), state, x
+
+    def backward(self, params: Params, cache: Inputs, dy: Values) -> tuple[Params, Inputs]:
+        return {}, tuple(_sum_to(dy, x) for x in cache)
+
+
+@dataclass(frozen=True)
+class Multiply(Layer):
+    """The elementwise product of the inputs. Axes of size 1 broadcast."""
+
+    def forward(self, params: Params, state: State, x: Inputs, ctx: Context) -> tuple[Values, State, Inputs]:
+        _require_broadcast(x)
+        return math.prod(x[1:], start=x[0]), state, x
+
+    def backward(self, params: Params, cache: Inputs, dy: Values) -> tuple[Params, Inputs]:
+        return {}, tuple(
+            _sum_to(math.prod(cache[:i] + cache[i + 1 :], start=dy), x) for i, x in enumerate(cache)
+        )
+
+
+@dataclass(frozen=True)
+class Concatenate(Layer):
+    """The inputs side by side along an axis."""
+
+    axis: int = -1
+
+    def forward(self, params: Params, state: State, x: Inputs, ctx: Context) -> tuple[Values, State, Inputs]:
+        _require_several(x)
+        if not 0 < abs(self.axis) < x[0].ndim:
+            raise ShapeError(f"expected an axis after the rows, got axis {self.axis} for {describe(x)}")
+        axis = self.axis % x[0].ndim
+        if len({v.shape[:axis] + v.shape[axis + 1 :] for v in x}) > 1:
+            raise ShapeError(f"expected inputs that differ only along axis {self.axis}, got {describe(x)}")
+        return jnp.concatenate(x, axis), state, x
+
+    def backward(self, params: Params, cache: Inputs, dy: Values) -> tuple[Params, Inputs]:
+        ends = itertools.accumulate(x.shape[self.axis] for x in cache[:-1])
+        return {}, tuple(jnp.split(dy, list(ends), self.axis))
+
+    def output_mask(self, mask: tuple[Mask, ...], x: Inputs, y: Values) -> Mask:
+        axis, rank = self.axis % y.ndim, max(m.ndim for m in mask if m is not None)
+        if axis >= rank:
+            return super().output_mask(mask, x, y)
+        parts = [jnp.ones(v.shape[:rank], bool) if m is None else m for m, v in zip(mask, x, strict=True)]
+        return jnp.concatenate(parts, axis)
+
+
+@dataclass(frozen=True)
+class InnerProduct(Layer):
+    """The dot product of two inputs over their last axis, which keeps size 1. Other axes of size 1 broadcast."""
+
+    def forward(self, params: Params, state: State, x: Inputs, ctx: Context) -> tuple[Values, State, Inputs]:
+        _require_several(x, 2)
+        _require_broadcast(x)
+        a, b = x
+        if a.shape[-1] != b.shape[-1]:
+            raise ShapeError(f"expected vectors of one length, got {describe(x)}")
+        return (a * b).sum(axis=-1, keepdims=True), state, x
+
+    def backward(self, params: Params, cache: Inputs, dy: Values) -> tuple[Params, Inputs]:
+        a, b = cache
+        return {}, (_sum_to(dy * b, a), _sum_to(dy * a, b))
+
+
+@dataclass(frozen=True)
+class MatMul(Layer):
+    """The matrix product of two inputs, (rows, ..., i, k) and (rows, ..., k, j). Padding counts as zero."""
+
+    def forward(self, params: Params, state: State, x: Inputs, ctx: Context) -> tuple[Values, State, Any]:
+        _require_several(x, 2)
+        masks = ctx.mask or (None, None)
+        a, b = map(masked, x, masks)
+        if a.ndim < 3 or a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:
+            raise ShapeError(f"expected shapes (rows, ..., i, k) and (rows, ..., k, j), got {describe(x)}")
+        return einsum("...ik,...kj->...ij", a, b), state, (a, b, masks)
+
+    def backward(self, params: Params, cache: Any, dy: Values) -> tuple[Params, Inputs]:
+        a, b, masks = cache
+        da, db = einsum("...ij,...kj->...ik", dy, b), einsum("...ik,...ij->...kj", a, dy)
+        return {}, (masked(da, masks[0]), masked(db, masks[1]))
+
+    def output_mask(self, mask: tuple[Mask, Mask], x: Inputs, y: Values) -> Mask:
+        return mask[0]

@@ -1,0 +1,25 @@
+"""Trading time for memory."""
+
+from dataclasses import dataclass
+
+import jax
+
+from jaxnet.core.layer import Context, Params, Pass, Replay, State, Wrapper
+from jaxnet.core.paths import Tree
+
+
+@dataclass(frozen=True)
+class Remat(Wrapper):
+    """Keeps only a block's input, and runs the block again in the backward pass. Paths stay the same."""
+
+    def run(self, params: Params, state: State, x: Tree, ctx: Context) -> Pass:
+        def block(params: Params, state: State, x: Tree, ctx: Context) -> Pass:
+            return self.layer.run(params, state, x, ctx)._replace(cache=None)
+
+        return jax.checkpoint(block)(params, state, x, ctx)._replace(cache=Replay(state, x, ctx))
+
+    def backward(self, params: Params, cache: Replay, dy: Tree) -> tuple[Params, Tree]:
+        def again(params: Params, cache: Replay, dy: Tree) -> tuple[Params, Tree]:
+            return self.layer.backward(params, self.layer.run(params, *cache).cache, dy)
+
+        return again(*jax.lax.optimization_barrier((params, cache, dy)))

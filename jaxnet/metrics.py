@@ -1,0 +1,94 @@
+"""Metrics. Like a loss, each gives one value for every example, and `fit` and `evaluate` average them.
+
+Any function `(outputs, targets) -> values` serves as a metric, under its own name.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxnet.core.errors import require_count
+from jaxnet.core.layer import Config
+from jaxnet.core.targets import aligned, are_labels, is_class, one_hot
+
+__all__ = ["Metric", "accuracy", "error_rate", "mae", "rmse", "top_k"]
+
+Values = Float[Array, "*rows"]
+
+
+@dataclass(frozen=True)
+class Metric(Config):
+    """A named function of `(outputs, targets)`, and what to do to the mean of its values, if anything."""
+
+    name: str
+    function: Callable[[Any, Any], Values]
+    finish: Callable[[np.ndarray], np.ndarray] | None = None
+
+    def __call__(self, outputs: Any, targets: Any) -> Values:
+        return self.function(jnp.asarray(outputs), jnp.asarray(targets))
+
+
+@dataclass(frozen=True)
+class Hits(Config):
+    """Whether the true class is among the `k` highest outputs. Of equal outputs the first ranks higher.
+
+    A single output, or each `independent` one, instead says yes when it is above `threshold`.
+    `fit` and `evaluate` set both from the loss and the last layer.
+    """
+
+    k: int = 1
+    misses: bool = False
+    independent: bool = False
+    threshold: float | None = 0.0
+
+    def __call__(self, outputs: Array, targets: Array) -> Values:
+        yes_or_no = self.independent or outputs.ndim == 1 or outputs.shape[-1] == 1
+        hits = self._right_side(outputs, targets) if yes_or_no else self._among_best(outputs, targets)
+        return 1 - hits if self.misses else hits
+
+    def _right_side(self, outputs: Array, targets: Array) -> Values:
+        if self.threshold is None or self.k > 1:
+            raise ValueError(
+                "cannot tell which class this output stands for. Use one output for each class or, "
+                "for accuracy, a binary loss or a final Sigmoid or Tanh"
+            )
+        right = (outputs > self.threshold) == (aligned(targets, outputs.shape) > 0.5)
+        hits = jnp.where(jnp.isnan(outputs), jnp.nan, right)
+        return hits.mean(axis=-1) if hits.ndim > 1 else hits
+
+    def _among_best(self, outputs: Array, targets: Array) -> Values:
+        classes = outputs.shape[-1]
+        labels = (
+            targets.reshape(outputs.shape[:-1]) if are_labels(targets, outputs.shape) else targets.argmax(-1)
+        )
+        true = one_hot(labels, classes)
+        score = jnp.where(true, outputs, -jnp.inf).max(axis=-1, keepdims=True)
+        earlier = jnp.indices(outputs.shape)[-1] < labels[..., None]
+        rank = jnp.where(earlier, outputs >= score, outputs > score).sum(axis=-1)
+        return jnp.where(is_class(labels, classes) & ~jnp.isnan(outputs).any(axis=-1), rank < self.k, jnp.nan)
+
+
+@dataclass(frozen=True)
+class _Distance(Config):
+    power: int
+
+    def __call__(self, outputs: Array, targets: Array) -> Values:
+        errors = jnp.abs(outputs - aligned(targets, outputs.shape).astype(float)) ** self.power
+        return errors.mean(axis=-1) if errors.ndim > 1 else errors
+
+
+def top_k(k: int) -> Metric:
+    """The share of examples whose class is among the `k` highest outputs, named `top_5` and so on."""
+    require_count("top_k", k=k)
+    return Metric(f"top_{k}", Hits(k))
+
+
+accuracy = Metric("accuracy", Hits())
+error_rate = Metric("error_rate", Hits(misses=True))
+"""The 0/1 loss."""
+rmse = Metric("rmse", _Distance(2), np.sqrt)
+mae = Metric("mae", _Distance(1))
