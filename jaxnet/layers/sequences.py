@@ -1,0 +1,23 @@
+"""The check that layers for sequences share."""
+
+from typing import Any
+
+from jaxtyping import Array, Bool, Float
+
+from jaxnet.core.arrays import describe
+from jaxnet.core.errors import ShapeError
+
+Sequences = Float[Array, "rows positions features"]
+Mask = Bool[Array, "rows positions"] | None
+
+
+def require_sequences(x: Any, mask: Mask = None) -> None:
+    if getattr(x, "ndim", 0) != 3 or not x.shape[1]:
+        mend = (
+            ". Embed ids first, use x[..., None] for one feature, or give an earlier layer return_sequences=True"
+            if getattr(x, "ndim", 0) == 2
+            else ""
+        )
+        raise ShapeError(f"expected sequences of shape (rows, positions, features), got {describe(x)}{mend}")
+    if mask is not None and mask.shape != x.shape[:2]:
+        raise ShapeError(f"expected a (rows, positions) mask for sequences {x.shape}, got {mask.shape}")
