@@ -1,0 +1,183 @@
+"""Convolutions over one, two or three axes of positions."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, PRNGKeyArray
+
+from jaxnet import initializers
+from jaxnet.core.arrays import einsum, float_type, masked, operand, sum_leading, trailing
+from jaxnet.core.errors import ShapeError, require_count
+from jaxnet.core.layer import Context, Initializer, Layer, Params, State
+from jaxnet.layers.dense import features_of
+from jaxnet.layers.lowering import convolve, kernel_gradient, spread, swapped
+from jaxnet.layers.windows import (
+    Grid,
+    Image,
+    Mask,
+    Padding,
+    Sizes,
+    Windows,
+    box,
+    positions_of,
+    read_windows,
+    span,
+)
+
+Cache = tuple[Image, Mask]
+
+
+@dataclass(frozen=True)
+class _Filters(Layer):
+    features: int
+    window: Sizes
+    stride: int | Sizes = 1
+    padding: Padding = "same"
+    dilation: int | Sizes = 1
+    groups: int = 1
+    bias: bool = True
+    initializer: Initializer | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        name = type(self).__name__
+        require_count(name, features=self.features, groups=self.groups)
+        read_windows(name, self.window, self.stride, self.padding, self.dilation)
+        if self.features % self.groups:
+            raise ValueError(f"{name}: {self.features} features do not divide into {self.groups} groups")
+
+    @property
+    def windows(self) -> Windows:
+        return read_windows(type(self).__name__, self.window, self.stride, self.padding, self.dilation)
+
+    def init(self, key: PRNGKeyArray, x: Any) -> tuple[Params, State]:
+        positions_of(x, rank=len(self.window))
+        if x.shape[-1] % self.groups:
+            raise ShapeError(f"expected channels that divide into {self.groups} groups, got shape {x.shape}")
+        shape = *self.window, x.shape[-1] // self.groups, self.features
+        w = (self.initializer or initializers.glorot)(key, shape, float_type(x))
+        return {"w": w} | ({"b": jnp.zeros(self.features, w.dtype)} if self.bias else {}), {}
+
+    def output_mask(self, mask: Bool[Array, "rows ..."], x: Image, y: Image) -> Bool[Array, "rows ..."]:
+        return self.windows.output_mask(mask, y)
+
+    def _checked(self, params: Params, x: Image, mask: Mask) -> Image:
+        positions_of(x, mask, len(self.window))
+        features_of(x, params["w"].shape[-2] * self.groups)
+        return operand(x.astype(float_type(x)), params["w"])
+
+    def _biased(self, params: Params, y: Image) -> Image:
+        return y + trailing(params["b"], y) if self.bias else y
+
+    def _with_bias_gradient(self, dw: Array, dy: Image) -> Params:
+        return {"w": dw} | ({"b": sum_leading(dy)} if self.bias else {})
+
+
+@dataclass(frozen=True)
+class Conv(_Filters):
+    """y[p] = b + the sum over k of x[p stride + k dilation] w[k].
+
+    `w` has the shape (*window, inputs / groups, features).
+
+    Attributes:
+        window: its size on each axis of positions: (3,) for sequences, (3, 3) for images.
+        padding: zeros around the input. `"same"` gives ceil(size / stride) outputs, with any odd zero at the
+            end; `"causal"` as many, with all zeros at the start; `"valid"` adds none. Or a number, or for
+            each axis a number or a (before, after) pair.
+        groups: the channels are split into this many groups, each of which feeds its own features.
+    """
+
+    def forward(self, params: Params, state: State, x: Image, ctx: Context) -> tuple[Image, State, Cache]:
+        x, windows = self._checked(params, x, ctx.mask), self.windows
+        y = convolve(windows.aligned(x, ctx.mask), params["w"], windows.grid(x, ctx.mask), self.groups)
+        return self._biased(params, y), state, (x, ctx.mask)
+
+    def backward(self, params: Params, cache: Cache, dy: Image) -> tuple[Params, Image]:
+        (x, mask), windows = cache, self.windows
+        grid = windows.grid(x, mask)
+        dw = kernel_gradient(windows.aligned(x, mask), dy, grid, self.groups)
+        dx = windows.unaligned(spread(dy, params["w"], grid, self.groups), mask)
+        return self._with_bias_gradient(dw, dy), dx
+
+
+@dataclass(frozen=True)
+class ConvTranspose(_Filters):
+    """The reverse of `Conv`, with the same options: x[p] w[k] is added to y[p stride + k dilation].
+
+    Padding is cut from the output. `"same"` and `"causal"` leave size * stride positions.
+    """
+
+    def forward(self, params: Params, state: State, x: Image, ctx: Context) -> tuple[Image, State, Cache]:
+        x = masked(self._checked(params, x, ctx.mask), ctx.mask)
+        y = spread(x, swapped(params["w"], self.groups), self._grid(x), self.groups)
+        return self._biased(params, y), state, (x, ctx.mask)
+
+    def backward(self, params: Params, cache: Cache, dy: Image) -> tuple[Params, Image]:
+        x, mask = cache
+        dw = swapped(kernel_gradient(dy, x, self._grid(x), self.groups), self.groups)
+        dx = convolve(dy, swapped(params["w"], self.groups), self._grid(x), self.groups)
+        return self._with_bias_gradient(dw, dy), masked(dx, mask)
+
+    def output_mask(self, mask: Bool[Array, "rows ..."], x: Image, y: Image) -> Bool[Array, "rows ..."]:
+        if y.shape == (*x.shape[:-1], self.features) and max(self.windows.stride) == 1:
+            return mask
+        spans, grid = [], self._grid(x)
+        for axis, stride in enumerate(grid.stride[: mask.ndim - 1]):
+            start, length = span(mask, axis)
+            shorter_by = (x.shape[axis + 1] - length) * stride
+            spans.append((start * stride, (grid.inputs[axis] - shorter_by) * (length > 0)))
+        return box(spans, y)
+
+    def _grid(self, x: Image) -> Grid:
+        """The windows of the convolution that leads from this layer's output to its input."""
+        windows, sizes, pads = self.windows, [], []
+        for axis, (length, stride) in enumerate(zip(x.shape[1:-1], windows.stride, strict=True)):
+            overhang = windows.reach(axis) - stride
+            before, after = windows.pads(axis, length * stride)
+            if self.padding in ("same", "causal"):
+                before = before if self.padding == "same" else 0
+                after = overhang - before
+            sizes.append(length * stride + overhang - before - after)
+            pads.append((before, after))
+        if min(sizes) < 1:
+            raise ShapeError(f"expected an input that outlasts padding {self.padding}, got shape {x.shape}")
+        return Grid(tuple(sizes), windows.window, windows.stride, windows.dilation, tuple(pads))
+
+
+@dataclass(frozen=True)
+class LocallyConnected(_Filters):
+    """A `Conv` in which every output position has weights of its own, so the input's size is fixed.
+
+    `w` has the shape (*output positions, *window, inputs / groups, features), and `b` that of one output.
+    """
+
+    def init(self, key: PRNGKeyArray, x: Any) -> tuple[Params, State]:
+        positions, one = self.windows.grid(x).outputs, super().init
+        params = jax.vmap(lambda key: one(key, x)[0])(jax.random.split(key, math.prod(positions)))
+        return {name: p.reshape(*positions, *p.shape[1:]) for name, p in params.items()}, {}
+
+    def forward(self, params: Params, state: State, x: Image, ctx: Context) -> tuple[Image, State, Any]:
+        x, w = self._checked(params, x, ctx.mask), params["w"]
+        grid = self.windows.grid(x, ctx.mask)
+        if grid.outputs != (expected := w.shape[: len(self.window)]):
+            raise ShapeError(
+                f"expected the size it was made for, with {expected} windows, got shape {x.shape}"
+            )
+        patches = jnp.stack(grid.taps(self.windows.aligned(x, ctx.mask)), -2)
+        patches = patches.reshape(len(x), math.prod(expected), -1, self.groups, w.shape[-2])
+        y = einsum("npkgi,pkigo->npgo", patches, self._by_group(w)).reshape(len(x), *expected, -1)
+        return self._biased(params, y), state, (x, ctx.mask, patches)
+
+    def backward(self, params: Params, cache: Any, dy: Image) -> tuple[Params, Image]:
+        (x, mask, patches), w = cache, params["w"]
+        grouped = dy.reshape(*patches.shape[:2], self.groups, -1)
+        dw = einsum("npkgi,npgo->pkigo", patches, grouped).reshape(w.shape)
+        dtaps = einsum("npgo,pkigo->knpgi", grouped, self._by_group(w))
+        dx = self.windows.grid(x, mask).overlay(list(dtaps.reshape(-1, *dy.shape[:-1], x.shape[-1])))
+        return {"w": dw} | ({"b": dy.sum(0)} if self.bias else {}), self.windows.unaligned(dx, mask)
+
+    def _by_group(self, w: Array) -> Array:
+        return w.reshape(-1, math.prod(self.window), w.shape[-2], self.groups, self.features // self.groups)

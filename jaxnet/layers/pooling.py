@@ -1,0 +1,131 @@
+"""Pooling. Padding never takes part, and a window with nothing else in it gives zero."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxnet.core.arrays import float_type, leading, masked
+from jaxnet.core.layer import Context, Layer, Params, State
+from jaxnet.layers.windows import Image, Mask, Padding, Sizes, Windows, positions_of, read_windows
+
+Pooled = Float[Array, "rows channels"]
+
+
+def _real(x: Image, mask: Mask) -> Image:
+    """One channel that is 1 at real positions. Without a mask, one row serves for all."""
+    ones = jnp.ones((1, *x.shape[1:-1], 1), float_type(x))
+    return ones if mask is None else masked(jnp.repeat(ones, len(x), 0), mask)
+
+
+@dataclass(frozen=True)
+class _Pool(Layer):
+    window: Sizes
+    stride: int | Sizes | None = None
+    padding: Padding = "valid"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        windows = self.windows
+        if any(max(windows.pads(axis, 1)) >= size for axis, size in enumerate(self.window)):
+            raise ValueError(
+                f"{type(self).__name__}: padding {self.padding} must be smaller than the window {self.window}"
+            )
+
+    @property
+    def windows(self) -> Windows:
+        stride = self.window if self.stride is None else self.stride
+        return read_windows(type(self).__name__, self.window, stride, self.padding)
+
+    def output_mask(self, mask: Bool[Array, "rows ..."], x: Image, y: Image) -> Bool[Array, "rows ..."]:
+        return self.windows.output_mask(mask, y)
+
+    def _taps(self, x: Image, mask: Mask, fill: float = 0) -> list[Image]:
+        grid = self.windows.grid(x, mask)
+        return grid.taps(self.windows.aligned(x.astype(float_type(x)), mask, fill), fill)
+
+    def _overlay(self, taps: list[Image], x: Image, mask: Mask) -> Image:
+        return self.windows.unaligned(self.windows.grid(x, mask).overlay(taps), mask)
+
+    def _sum(self, x: Image, mask: Mask) -> Image:
+        return functools.reduce(jnp.add, self._taps(x, mask))
+
+
+@dataclass(frozen=True)
+class MaxPool(_Pool):
+    """The largest value in each window, by channel. Of equal values, the first gets the gradient.
+
+    Attributes:
+        stride: by default the window, so that windows do not overlap.
+        padding: as in `Conv`.
+    """
+
+    def forward(self, params: Params, state: State, x: Image, ctx: Context) -> tuple[Image, State, Any]:
+        y, *others = self._taps(x, ctx.mask, -np.inf)
+        winner = jnp.zeros(y.shape, np.min_scalar_type(len(others)))
+        for index, tap in enumerate(others, 1):
+            wins = (tap > y) | jnp.isnan(tap)
+            y, winner = jnp.where(wins, tap, y), jnp.where(wins, index, winner)
+        if ctx.mask is not None:
+            y = jnp.where(self._sum(_real(x, ctx.mask), ctx.mask) > 0, y, 0)
+        return y, state, (x, ctx.mask, winner)
+
+    def backward(self, params: Params, cache: Any, dy: Image) -> tuple[Params, Image]:
+        x, mask, winner = cache
+        dtaps = [jnp.where(winner == index, dy, 0) for index in range(math.prod(self.window))]
+        return {}, self._overlay(dtaps, x, mask)
+
+
+@dataclass(frozen=True)
+class AveragePool(_Pool):
+    """The mean of the real positions in each window, by channel. The options are those of `MaxPool`."""
+
+    def forward(self, params: Params, state: State, x: Image, ctx: Context) -> tuple[Image, State, Any]:
+        total = self._sum(x, ctx.mask)
+        count = jnp.maximum(self._sum(_real(x, ctx.mask), ctx.mask), 1)
+        return total / count, state, (x, ctx.mask, count)
+
+    def backward(self, params: Params, cache: Any, dy: Image) -> tuple[Params, Image]:
+        x, mask, count = cache
+        return {}, self._overlay([dy / count] * math.prod(self.window), x, mask)
+
+
+class _GlobalPool(Layer):
+    def output_mask(self, mask: Bool[Array, "rows ..."], x: Image, y: Pooled) -> Mask:
+        return mask if mask.ndim == 1 else None
+
+    def _flat(self, x: Image) -> Float[Array, "rows positions channels"]:
+        return x.reshape(len(x), -1, x.shape[-1]).astype(float_type(x))
+
+
+@dataclass(frozen=True)
+class GlobalAveragePool(_GlobalPool):
+    """Each channel's mean over all real positions: (rows, ..., channels) becomes (rows, channels)."""
+
+    def forward(self, params: Params, state: State, x: Image, ctx: Context) -> tuple[Pooled, State, Any]:
+        positions_of(x, ctx.mask)
+        count = jnp.maximum(self._flat(_real(x, ctx.mask)).sum(1), 1)
+        return self._flat(masked(x, ctx.mask)).sum(1) / count, state, (x, ctx.mask, count)
+
+    def backward(self, params: Params, cache: Any, dy: Pooled) -> tuple[Params, Image]:
+        x, mask, count = cache
+        return {}, masked(jnp.broadcast_to(jnp.expand_dims(dy / count, range(1, x.ndim - 1)), x.shape), mask)
+
+
+@dataclass(frozen=True)
+class GlobalMaxPool(_GlobalPool):
+    """Each channel's largest value over all real positions. Of equal values, the first gets the gradient."""
+
+    def forward(self, params: Params, state: State, x: Image, ctx: Context) -> tuple[Pooled, State, Any]:
+        positions_of(x, ctx.mask)
+        rivals = self._flat(x if ctx.mask is None else jnp.where(leading(ctx.mask, x), x, -np.inf))
+        won = jnp.arange(rivals.shape[1])[None, :, None] == rivals.argmax(1, keepdims=True)
+        return jnp.where(won, self._flat(masked(x, ctx.mask)), 0).sum(1), state, (x, ctx.mask, won)
+
+    def backward(self, params: Params, cache: Any, dy: Pooled) -> tuple[Params, Image]:
+        x, mask, won = cache
+        return {}, masked(jnp.where(won, dy[:, None], 0).reshape(x.shape), mask)
