@@ -114,7 +114,7 @@ class Graph(Layer):
                     params = paths.put(params, node.name, own_params)
                     state = paths.put(state, node.name, own_state)
                 arrays = paths.get(params, node.owner), paths.get(state, node.owner)
-                values[node.name] = jax.eval_shape(node.layer.apply, *arrays, x, key=key)[0]
+                values[node.name] = _output_shapes(node.layer, *arrays, x)
         return params, state
 
     def forward(self, params: Params, state: State, x: Tree, ctx: Context) -> tuple[Tree, State, Sweep]:
@@ -206,6 +206,22 @@ class Graph(Layer):
         return (
             f"Graph({', '.join(as_tuple(self.inputs))} -> {', '.join(as_tuple(self.outputs))}:\n    {body}\n)"
         )
+
+
+@partial(jax.jit, static_argnums=0)  # for its cache: deep networks repeat their blocks
+def _evaluated(layer: Layer, params: Params, state: State, x: Tree) -> Tree:
+    return layer.apply(params, state, x)[0]
+
+
+def _output_shapes(layer: Layer, params: Params, state: State, x: Tree) -> Tree:
+    try:
+        hash(layer)
+    except TypeError:
+        raise ShapeError(
+            f"{type(layer).__name__} cannot be hashed. Declare it with @dataclass(frozen=True), "
+            "with tuples for lists, and keep arrays in its parameters or state"
+        ) from None
+    return spec(_evaluated.eval_shape(layer, params, state, x))
 
 
 def _check_shared(node: Node, owned: Params, needed: Params) -> None:

@@ -6,15 +6,13 @@ from functools import lru_cache
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxnet.core import walk
-from jaxnet.core.arrays import is_float
 from jaxnet.core.chunks import chunks
 from jaxnet.core.cost import row_cost
 from jaxnet.core.device import compiled, tracing
 from jaxnet.core.errors import DataError, require_count
+from jaxnet.core.faults import first_fault
 from jaxnet.core.inputs import checked_inputs, count_rows
 from jaxnet.core.layer import Context, Layer, Params, State
 from jaxnet.core.paths import Tree
@@ -53,35 +51,13 @@ class Model:
                 output[start : start + real] = values = np.asarray(part)[:real]
                 if np.isnan(values).any():
                     row = start + np.argwhere(np.isnan(values))[0][0]
-                    raise DataError(f"the output for row {row} is NaN: {self.first_fault(*batch)}")
+                    fault = first_fault(self.net, self.params, self.state, batch[0], Context(mask=batch[1]))
+                    raise DataError(f"the output for row {row} is NaN: {fault}")
             start += real
         return structure.unflatten(outputs)
 
-    def first_fault(self, x: Tree, mask: Tree = None, train: bool = False, key: Any = None) -> str | None:
-        """A sentence that names the first node whose output on this batch is not finite, if there is one."""
-        net = walk.without_wrappers(self.net)
-
-        def finite(model: Model, x: Tree, ctx: Context) -> dict[str, Any]:
-            done = net.run(model.params, model.state, x, ctx)
-            values = [*walk.activations(net, done.cache), ("", done.y)]
-            return {f"{i:06} {path}": all_finite(y) for i, (path, y) in enumerate(values)}
-
-        for place, fine in jax.device_get(jax.jit(finite)(self, x, Context(train, key, mask))).items():
-            if not fine:
-                path = place.partition(" ")[2]
-                limit = getattr(dict(walk.layers(net)).get(path), "id_limit", None)
-                cause = f" (is an id outside 0 to {limit - 1}?)" if limit else ""
-                return f"node '{path or type(net).__name__}' is the first whose output is not finite{cause}"
-        return None
-
     def __repr__(self) -> str:
         return f"Model of {sum(np.size(p) for p in jax.tree.leaves(self.params)):,} parameters: {self.net!r}"
-
-
-def all_finite(tree: Tree) -> jax.Array:
-    return jnp.array(
-        [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree) if is_float(leaf)], bool
-    ).all()
 
 
 @lru_cache(maxsize=128)

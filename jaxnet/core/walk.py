@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import jax
 
-from jaxnet.core.graph import Graph
+from jaxnet.core.graph import Graph, Node
 from jaxnet.core.layer import Layer, Wrapper, unwrap
 from jaxnet.core.paths import Tree, join
 from jaxnet.core.routing import pick
@@ -19,6 +19,13 @@ def layers(net: Layer, prefix: str = "") -> Iterator[tuple[str, Layer]]:
             yield from layers(node.layer, join(prefix, node.name))
     else:
         yield prefix, net
+
+
+def nodes(net: Layer, prefix: str = "") -> Iterator[tuple[str, Node]]:
+    """The path of every node, nested graphs included, with the node."""
+    for node in getattr(unwrap(net), "nodes", ()):
+        yield join(prefix, node.name), node
+        yield from nodes(node.layer, join(prefix, node.name))
 
 
 def rewrite(net: Layer, change: Callable[[str, Layer], Layer], prefix: str = "") -> Layer:
@@ -73,3 +80,12 @@ def id_inputs(net: Layer, x: Tree, prefix: str = "") -> Iterator[tuple[Tree, int
                 yield from id_inputs(node.layer, given, join(prefix, node.name))
     elif net.id_limit is not None:
         yield x, net.id_limit, prefix
+
+
+def owner(net: Layer, path: str) -> str:
+    """The path under which the node at `path` finds its parameters and state."""
+    name, _, rest = path.partition("/")
+    for node in getattr(unwrap(net), "nodes", ()):
+        if node.name == name:
+            return join(node.owner, owner(node.layer, rest))
+    return path

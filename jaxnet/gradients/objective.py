@@ -1,7 +1,7 @@
 """The loss of a whole network on a batch, and its gradient by either path."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxnet.core import paths, walk
 from jaxnet.core.arrays import add_trees, as_jax, leading, masked
 from jaxnet.core.errors import ShapeError
-from jaxnet.core.layer import Context, Layer, Params, Pass, State, as_mask
+from jaxnet.core.layer import Context, Layer, Params, Pass, State, as_mask, is_builtin
 from jaxnet.core.paths import Tree, join
 from jaxnet.core.routing import zero_filled
 from jaxnet.core.simplify import simplify
@@ -63,6 +63,28 @@ class Objective:
     penalty: Penalty | None = None
     manual: bool = True
     bfloat16: bool = False
+
+    @property
+    def is_builtin(self) -> bool:
+        """Whether the losses, metrics and penalty hold none of the user's code."""
+        return all(term.is_builtin for term in self.terms) and (
+            self.penalty is None or is_builtin(self.penalty)
+        )
+
+    @property
+    def columns(self) -> int:
+        """The length of the totals."""
+        return sum(2 + len(term.metrics) for term in self.terms)
+
+    @property
+    def loss_columns(self) -> list[int]:
+        """Where in the totals the losses are."""
+        return [1 + sum(2 + len(term.metrics) for term in self.terms[:i]) for i in range(len(self.terms))]
+
+    @property
+    def exact(self) -> "Objective":
+        """The objective at full precision, as `evaluate` would score the model."""
+        return replace(self, bfloat16=False)
 
     def run(self, params: Params, state: State, batch: Batch, train: bool, key: Any = None) -> Pass:
         return self.net.run(self._narrowed(params), state, batch.x, Context(train, key, batch.mask))

@@ -1,6 +1,6 @@
 """The loss protocol."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +47,10 @@ class Loss(Config):
     def labels(self, targets: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
         """The class of each example, if this loss has classes."""
         return None
+
+    def classes(self, shape: tuple[int, ...]) -> Sequence[int]:
+        """The values that `labels` can take."""
+        return ()
 
     def __rmul__(self, factor: float) -> "Scaled":
         return Scaled(self, factor)

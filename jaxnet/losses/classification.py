@@ -1,6 +1,6 @@
 """Losses for classes. They take logits, and an impossible label gives NaN, never another class's loss."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +72,9 @@ class CrossEntropy(Loss):
     def labels(self, targets: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         return targets.reshape(shape[:-1]) if are_labels(targets, shape) else targets.argmax(axis=-1)
 
+    def classes(self, shape: tuple[int, ...]) -> Sequence[int]:
+        return range(shape[-1])
+
 
 class TwoClass(Elementwise):
     """A loss for which each output is the score of its own yes-or-no question."""
@@ -106,6 +109,9 @@ class BinaryCrossEntropy(TwoClass):
     def invalid(self, targets: np.ndarray, shape: tuple[int, ...]) -> Invalid:
         return lambda t: (t < 0) | (t > 1), "labels must lie from 0 to 1. For -1 and +1 use losses.logistic"
 
+    def classes(self, shape: tuple[int, ...]) -> Sequence[int]:
+        return 0, 1
+
 
 class _Signed(TwoClass):
     def sign(self, targets: Outputs) -> Outputs:
@@ -116,6 +122,9 @@ class _Signed(TwoClass):
             lambda t: abs(t.astype(float)) != 1,
             "labels must be -1 or +1. For labels 0 and 1 pass 2 * y - 1",
         )
+
+    def classes(self, shape: tuple[int, ...]) -> Sequence[int]:
+        return -1, 1
 
 
 @dataclass(frozen=True)

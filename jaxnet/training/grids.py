@@ -1,0 +1,73 @@
+"""Hyperparameter grids: which settings there are, and what each makes of the network, optimiser and penalty."""
+
+import inspect
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxnet.core.errors import suggest
+from jaxnet.core.model import Model
+from jaxnet.losses.penalties import Penalty
+from jaxnet.training.recipe import Recipe
+
+
+def _parameters(part: Any) -> list[str]:
+    """The names that a function of settings takes. A finished network, optimiser or penalty takes none."""
+    return list(inspect.signature(part).parameters) if _is_maker(part) else []
+
+
+def _is_maker(part: Any) -> bool:
+    return callable(part) and not isinstance(part, Model | Penalty)
+
+
+@dataclass(frozen=True)
+class Maker:
+    """A network, an optimiser and a penalty, each either finished or a function of some settings."""
+
+    net: Any
+    optimizer: Any
+    penalty: Any
+
+    @property
+    def parts(self) -> tuple[Any, Any, Any]:
+        return self.net, self.optimizer or Recipe, self.penalty
+
+    def __call__(self, settings: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+        net, optimizer, penalty = (
+            part(**{name: settings[name] for name in _parameters(part) if name in settings})
+            if _is_maker(part)
+            else part
+            for part in self.parts
+        )
+        return net, optimizer, penalty
+
+
+def points(grid: Mapping[str, Iterable[Any]], makers: Iterable[Maker]) -> list[dict[str, Any]]:
+    """Every combination of the grid's values."""
+    known = {name: None for maker in makers for part in maker.parts for name in _parameters(part)}
+    axes = {}
+    for name, values in grid.items():
+        if name not in known or name in ("net", "fold", "seed"):
+            raise ValueError(
+                f"nothing takes the grid's '{name}'. Give net, optimizer or penalty as a function with an "
+                f"argument of that name, such as optimizer=lambda rate: optax.adam(rate). {suggest(name, known) if known else ''}"
+            )
+        if isinstance(values, str) or not isinstance(values, Iterable) or not (values := list(values)):
+            raise ValueError(f"the grid's '{name}' must be a list of one or more values, got {values!r}")
+        axes[name] = [v.item() if isinstance(v, np.generic | jax.Array) else v for v in values]
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def numeric(points: list[dict[str, Any]]) -> list[str]:
+    """The settings that are real numbers. They can differ within one compiled program; sizes cannot."""
+    columns = {name: [point[name] for point in points] for name in points[0]}
+    return [
+        name
+        for name, values in columns.items()
+        if all(isinstance(v, Real) for v in values) and any(isinstance(v, float) for v in values)
+    ]
