@@ -13,7 +13,7 @@ from jaxnet.core.arrays import einsum, float_type, masked, operand, sum_leading,
 from jaxnet.core.errors import ShapeError, require_count
 from jaxnet.core.layer import Context, Initializer, Layer, Params, State
 from jaxnet.layers.dense import features_of
-from jaxnet.layers.lowering import convolve, kernel_gradient, spread, swapped
+from jaxnet.layers.lowering import Lowering, lower
 from jaxnet.layers.windows import (
     Grid,
     Image,
@@ -25,6 +25,7 @@ from jaxnet.layers.windows import (
     positions_of,
     read_windows,
     span,
+    swapped,
 )
 
 Cache = tuple[Image, Mask]
@@ -91,16 +92,18 @@ class Conv(_Filters):
     """
 
     def forward(self, params: Params, state: State, x: Image, ctx: Context) -> tuple[Image, State, Cache]:
-        x, windows = self._checked(params, x, ctx.mask), self.windows
-        y = convolve(windows.aligned(x, ctx.mask), params["w"], windows.grid(x, ctx.mask), self.groups)
+        x, w = self._checked(params, x, ctx.mask), params["w"]
+        y = self._lowering(x, w, ctx.mask).convolve(self.windows.aligned(x, ctx.mask), w)
         return self._biased(params, y), state, (x, ctx.mask)
 
     def backward(self, params: Params, cache: Cache, dy: Image) -> tuple[Params, Image]:
-        (x, mask), windows = cache, self.windows
-        grid = windows.grid(x, mask)
-        dw = kernel_gradient(windows.aligned(x, mask), dy, grid, self.groups)
-        dx = windows.unaligned(spread(dy, params["w"], grid, self.groups), mask)
-        return self._with_bias_gradient(dw, dy), dx
+        (x, mask), w = cache, params["w"]
+        lowering = self._lowering(x, w, mask)
+        dw = lowering.kernel_gradient(self.windows.aligned(x, mask), dy)
+        return self._with_bias_gradient(dw, dy), self.windows.unaligned(lowering.spread(dy, w), mask)
+
+    def _lowering(self, x: Image, w: Array, mask: Mask) -> Lowering:
+        return lower(self.windows.grid(x, mask), x.shape[0], w, self.groups)
 
 
 @dataclass(frozen=True)
@@ -111,15 +114,15 @@ class ConvTranspose(_Filters):
     """
 
     def forward(self, params: Params, state: State, x: Image, ctx: Context) -> tuple[Image, State, Cache]:
-        x = masked(self._checked(params, x, ctx.mask), ctx.mask)
-        y = spread(x, swapped(params["w"], self.groups), self._grid(x), self.groups)
+        x, w = masked(self._checked(params, x, ctx.mask), ctx.mask), swapped(params["w"], self.groups)
+        y = lower(self._grid(x), x.shape[0], w, self.groups).spread(x, w)
         return self._biased(params, y), state, (x, ctx.mask)
 
     def backward(self, params: Params, cache: Cache, dy: Image) -> tuple[Params, Image]:
-        x, mask = cache
-        dw = swapped(kernel_gradient(dy, x, self._grid(x), self.groups), self.groups)
-        dx = convolve(dy, swapped(params["w"], self.groups), self._grid(x), self.groups)
-        return self._with_bias_gradient(dw, dy), masked(dx, mask)
+        (x, mask), w = cache, swapped(params["w"], self.groups)
+        lowering = lower(self._grid(x), x.shape[0], w, self.groups)
+        dw = swapped(lowering.kernel_gradient(dy, x), self.groups)
+        return self._with_bias_gradient(dw, dy), masked(lowering.convolve(operand(dy, w), w), mask)
 
     def output_mask(self, mask: Bool[Array, "rows ..."], x: Image, y: Image) -> Bool[Array, "rows ..."]:
         if y.shape == (*x.shape[:-1], self.features) and max(self.windows.stride) == 1:
@@ -166,7 +169,7 @@ class LocallyConnected(_Filters):
             raise ShapeError(
                 f"expected the size it was made for, with {expected} windows, got shape {x.shape}"
             )
-        patches = jnp.stack(grid.taps(self.windows.aligned(x, ctx.mask)), -2)
+        patches = grid.patches(self.windows.aligned(x, ctx.mask))
         patches = patches.reshape(len(x), math.prod(expected), -1, self.groups, w.shape[-2])
         y = einsum("npkgi,pkigo->npgo", patches, self._by_group(w)).reshape(len(x), *expected, -1)
         return self._biased(params, y), state, (x, ctx.mask, patches)
@@ -175,8 +178,8 @@ class LocallyConnected(_Filters):
         (x, mask, patches), w = cache, params["w"]
         grouped = dy.reshape(*patches.shape[:2], self.groups, -1)
         dw = einsum("npkgi,npgo->pkigo", patches, grouped).reshape(w.shape)
-        dtaps = einsum("npgo,pkigo->knpgi", grouped, self._by_group(w))
-        dx = self.windows.grid(x, mask).overlay(list(dtaps.reshape(-1, *dy.shape[:-1], x.shape[-1])))
+        dpatches = einsum("npgo,pkigo->npkgi", grouped, self._by_group(w))
+        dx = self.windows.grid(x, mask).overlay_patches(dpatches.reshape(*dy.shape[:-1], -1))
         return {"w": dw} | ({"b": dy.sum(0)} if self.bias else {}), self.windows.unaligned(dx, mask)
 
     def _by_group(self, w: Array) -> Array:

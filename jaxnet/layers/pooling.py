@@ -1,7 +1,6 @@
 """Pooling. Padding never takes part, and a window with nothing else in it gives zero."""
 
 import functools
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,15 +43,11 @@ class _Pool(Layer):
     def output_mask(self, mask: Bool[Array, "rows ..."], x: Image, y: Image) -> Bool[Array, "rows ..."]:
         return self.windows.output_mask(mask, y)
 
-    def _taps(self, x: Image, mask: Mask, fill: float = 0) -> list[Image]:
-        grid = self.windows.grid(x, mask)
-        return grid.taps(self.windows.aligned(x.astype(float_type(x)), mask, fill), fill)
-
-    def _overlay(self, taps: list[Image], x: Image, mask: Mask) -> Image:
-        return self.windows.unaligned(self.windows.grid(x, mask).overlay(taps), mask)
-
     def _sum(self, x: Image, mask: Mask) -> Image:
-        return functools.reduce(jnp.add, self._taps(x, mask))
+        grid, total = self.windows.grid(x, mask), self.windows.aligned(x.astype(float_type(x)), mask)
+        for axis in range(len(self.window)):
+            total = functools.reduce(jnp.add, grid.taps(total, axis))
+        return total
 
 
 @dataclass(frozen=True)
@@ -65,19 +60,32 @@ class MaxPool(_Pool):
     """
 
     def forward(self, params: Params, state: State, x: Image, ctx: Context) -> tuple[Image, State, Any]:
-        y, *others = self._taps(x, ctx.mask, -np.inf)
-        winner = jnp.zeros(y.shape, np.min_scalar_type(len(others)))
-        for index, tap in enumerate(others, 1):
-            wins = (tap > y) | jnp.isnan(tap)
-            y, winner = jnp.where(wins, tap, y), jnp.where(wins, index, winner)
+        grid, winners = self.windows.grid(x, ctx.mask), []
+        y = self.windows.aligned(x.astype(float_type(x)), ctx.mask, -np.inf)
+        for axis in reversed(
+            range(len(self.window))
+        ):  # in this order, ties go to the first in row-major order
+            y, winner = _first_largest(grid.taps(y, axis, -np.inf))
+            winners.insert(0, winner)
         if ctx.mask is not None:
             y = jnp.where(self._sum(_real(x, ctx.mask), ctx.mask) > 0, y, 0)
-        return y, state, (x, ctx.mask, winner)
+        return y, state, (x, ctx.mask, winners)
 
     def backward(self, params: Params, cache: Any, dy: Image) -> tuple[Params, Image]:
-        x, mask, winner = cache
-        dtaps = [jnp.where(winner == index, dy, 0) for index in range(math.prod(self.window))]
-        return {}, self._overlay(dtaps, x, mask)
+        x, mask, winners = cache
+        grid = self.windows.grid(x, mask)
+        for axis, winner in enumerate(winners):
+            dy = grid.overlay([jnp.where(winner == index, dy, 0) for index in range(self.window[axis])], axis)
+        return {}, self.windows.unaligned(dy, mask)
+
+
+def _first_largest(taps: list[Image]) -> tuple[Image, Image]:
+    """The maximum and which tap holds it. `jnp.maximum` would split the gradient of a tie."""
+    best, winner = taps[0], jnp.zeros(taps[0].shape, np.min_scalar_type(len(taps)))
+    for index, tap in enumerate(taps[1:], 1):
+        wins = (tap > best) | jnp.isnan(tap)
+        best, winner = jnp.where(wins, tap, best), jnp.where(wins, index, winner)
+    return best, winner
 
 
 @dataclass(frozen=True)
@@ -91,7 +99,10 @@ class AveragePool(_Pool):
 
     def backward(self, params: Params, cache: Any, dy: Image) -> tuple[Params, Image]:
         x, mask, count = cache
-        return {}, self._overlay([dy / count] * math.prod(self.window), x, mask)
+        grid, dx = self.windows.grid(x, mask), dy / count
+        for axis, size in enumerate(self.window):
+            dx = grid.overlay([dx] * size, axis)
+        return {}, self.windows.unaligned(dx, mask)
 
 
 class _GlobalPool(Layer):

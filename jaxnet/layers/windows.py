@@ -1,14 +1,14 @@
 """Where sliding windows lie on an array of shape (rows, *positions, channels)."""
 
 import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxnet.core.arrays import describe, leading, masked
 from jaxnet.core.errors import ShapeError, require_count, suggest
@@ -19,7 +19,14 @@ Padding = str | int | tuple[int | tuple[int, int], ...]
 Image = Shaped[Array, "rows *positions channels"]
 Mask = Bool[Array, "rows ..."] | None
 
+Kernel = Float[Array, "*window inputs outputs"]
+Mix = Callable[..., Sequence[Image]]
+
 _NAMED = ("same", "valid", "causal")
+
+
+def _unmixed(*taps: Image) -> Sequence[Image]:
+    return taps
 
 
 class Grid(NamedTuple):
@@ -40,36 +47,64 @@ class Grid(NamedTuple):
         axes = zip(self.inputs, self.pads, self.reach, self.stride, strict=True)
         return tuple((n + sum(pad) - reach) // s + 1 for n, pad, reach, s in axes)
 
-    def taps(self, x: Image, fill: float = 0) -> list[Image]:
-        """What each place in the window sees, in row-major order."""
-        x = pad(x, [(*edges, 0) for edges in self.pads], fill)
-        return [
-            lax.slice(x, (0, *first, 0), (len(x), *end, x.shape[-1]), (1, *self.stride, 1))
-            for first, end in self._extents()
-        ]
+    def taps(self, x: Image, axis: int, fill: float = 0) -> list[Image]:
+        """What each place in the window sees, on one axis of positions."""
+        x, stride = pad(x, axis, *self.pads[axis], fill), self.stride[axis]
+        length = (self.outputs[axis] - 1) * stride + 1
+        firsts = range(0, self.reach[axis], self.dilation[axis])
+        return [lax.slice_in_dim(x, first, first + length, stride, axis + 1) for first in firsts]
 
-    def overlay(self, taps: Sequence[Image]) -> Image:
-        """The backward pass of `taps`: each one put back where it came from, and summed."""
+    def overlay(self, taps: Sequence[Image], axis: int) -> Image:
+        """The backward pass of `taps`: each one put back where it came from, and summed.
 
-        def placed(tap: Image, first: Sizes, end: Sizes) -> Image:
-            axes = zip(first, end, self.inputs, self.pads, self.stride, strict=True)
-            return pad(tap, [(a - low, n + low - b, s - 1) for a, b, n, (low, _), s in axes])
+        Positions a stride apart are summed together and then interleaved, so no gaps are filled with zeros.
+        """
+        size, stride, phases = self.inputs[axis], self.stride[axis], {}
+        cells = -(-size // stride)
+        for index, tap in enumerate(taps):
+            shift, phase = divmod(index * self.dilation[axis] - self.pads[axis][0], stride)
+            tap = pad(tap, axis, shift, cells - shift - self.outputs[axis])
+            phases[phase] = phases[phase] + tap if phase in phases else tap
+        unseen = jnp.zeros_like(next(iter(phases.values())))
+        x = jnp.stack([phases.get(phase, unseen) for phase in range(stride)], axis + 2)
+        return pad(lax.collapse(x, axis + 1, axis + 3), axis, 0, size - cells * stride)
 
-        return functools.reduce(
-            jnp.add, (placed(tap, *extent) for tap, extent in zip(taps, self._extents(), strict=True))
-        )
+    def all_taps(self, x: Image, mix: Mix = _unmixed) -> list[Image]:
+        """The taps on all axes, in row-major order. `mix` recombines those of each axis."""
+        taps = [x]
+        for axis in range(len(self.window)):
+            taps = [tap for part in taps for tap in mix(*self.taps(part, axis))]
+        return taps
 
-    def _extents(self) -> list[tuple[Sizes, Sizes]]:
-        lengths = [(n - 1) * s + 1 for n, s in zip(self.outputs, self.stride, strict=True)]
-        firsts = itertools.product(*map(range, itertools.repeat(0), self.reach, self.dilation))
-        return [(first, tuple(map(sum, zip(first, lengths, strict=True)))) for first in firsts]
+    def overlay_all(self, taps: Sequence[Image], mix: Mix = _unmixed) -> Image:
+        """The backward pass of `all_taps`, given the backward pass of its `mix`."""
+        for axis in reversed(range(len(self.window))):
+            count = self.window[axis] if mix is _unmixed else 4
+            taps = [self.overlay(mix(*taps[i : i + count]), axis) for i in range(0, len(taps), count)]
+        return taps[0]
 
-
-def pad(x: Image, edges: Sequence[tuple[int, int, int]], fill: float = 0) -> Image:
-    """Add positions (before, after, between) on each axis of positions. Negative numbers remove them."""
-    if not any(map(any, edges)):
+    def patches(self, x: Image) -> Shaped[Array, "rows *outputs window_channels"]:
+        """Each window's values as one vector, ordered as (*window, channels)."""
+        for axis in reversed(range(len(self.window))):
+            x = lax.collapse(jnp.stack(self.taps(x, axis), -2), -2)
         return x
-    return lax.pad(x, jnp.asarray(fill, x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+
+    def overlay_patches(self, patches: Shaped[Array, "rows *outputs window_channels"]) -> Image:
+        """The backward pass of `patches`."""
+        for axis, size in enumerate(self.window):
+            patches = self.overlay(jnp.split(patches, size, -1), axis)
+        return patches
+
+
+def pad(x: Image, axis: int, before: int, after: int, fill: float = 0) -> Image:
+    """Add positions at the ends of one axis. Negative numbers remove them."""
+    edges = [(before, after, 0) if other == axis + 1 else (0, 0, 0) for other in range(x.ndim)]
+    return lax.pad(x, np.asarray(fill, x.dtype), edges) if before or after else x
+
+
+def swapped(w: Kernel, groups: int) -> Kernel:
+    """The kernel that leads from the outputs of `w` to its inputs."""
+    return lax.collapse(jnp.swapaxes(w.reshape(*w.shape[:-1], groups, -1), -1, -3), -2)
 
 
 class Windows(NamedTuple):

@@ -1,0 +1,69 @@
+"""A convolution and its two gradients, in the form that the device runs fastest.
+
+On the CPU, XLA's own convolution is seldom faster than matrix products, and inside a loop its derivative is
+over ten times slower. So there it is not used at all. Each module here offers the same three functions.
+"""
+
+import math
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
+
+import jax
+from jax import lax
+from jaxtyping import Array
+
+from jaxnet.core.device import on_cpu
+from jaxnet.layers.lowering import depthwise, native, patches, winograd
+from jaxnet.layers.windows import Grid, Image, Kernel
+
+_MOST_VALUES = 2**24  # in the patches of the rows that go through together
+
+# Not for speed: a deep network repeats its convolutions, and this way each is traced once.
+_traced_once = lambda method: jax.jit(method, static_argnums=0)  # noqa: E731
+
+
+class Lowering(NamedTuple):
+    """How one convolution runs: by which module, and in how many pieces of its batch."""
+
+    method: ModuleType
+    pieces: int
+    grid: Grid
+    groups: int
+
+    @_traced_once
+    def convolve(self, x: Image, w: Kernel) -> Image:
+        """The output, without a bias."""
+        return lax.collapse(self._map(lambda x: self.method.convolve(x, w, self.grid, self.groups), x), 0, 2)
+
+    @_traced_once
+    def kernel_gradient(self, x: Image, dy: Image) -> Kernel:
+        """The gradient of `w`: each tap of `x` times the output's gradient, summed over rows and windows."""
+        return self._map(lambda x, dy: self.method.kernel_gradient(x, dy, self.grid, self.groups), x, dy).sum(
+            0
+        )
+
+    @_traced_once
+    def spread(self, dy: Image, w: Kernel) -> Image:
+        """The gradient of `x`: each output's gradient, weighted by the kernel and spread over its window."""
+        return lax.collapse(self._map(lambda dy: self.method.spread(dy, w, self.grid, self.groups), dy), 0, 2)
+
+    def _map(self, function: Callable[..., Array], *batches: Image) -> Array:
+        if self.pieces == 1:
+            return function(*batches)[None]
+        pieces = [batch.reshape(self.pieces, -1, *batch.shape[1:]) for batch in batches]
+        return lax.map(lambda piece: jax.checkpoint(function)(*piece), pieces)
+
+
+def lower(grid: Grid, rows: int, w: Kernel, groups: int) -> Lowering:
+    if not on_cpu():
+        return Lowering(native, 1, grid, groups)
+    *_, inputs, outputs = w.shape
+    if inputs == 1 and groups > 1:
+        return Lowering(depthwise, 1, grid, groups)
+    if not isinstance(rows, int):  # an export for any number of rows
+        return Lowering(patches, 1, grid, groups)
+    values = rows * math.prod((*grid.outputs, *grid.window, inputs, groups))
+    pieces = next((n for n in range(1, rows) if rows % n == 0 and values <= n * _MOST_VALUES), rows) or 1
+    fast = groups == 1 and winograd.pays(grid, rows // pieces, inputs, outputs)
+    return Lowering(winograd if fast else patches, pieces, grid, groups)
