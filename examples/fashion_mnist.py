@@ -31,7 +31,6 @@ run = jn.fit(
     validation=0.05,
     seed=options.seed,
 )
-print(
-    f"trained in {time.perf_counter() - started:.0f} s; validation accuracy {run.history['val_accuracy'][-1]:.2%}"
-)
+print(f"trained in {time.perf_counter() - started:.0f} s")
+print(f"validation accuracy {run.history['val_accuracy'][-1]:.2%}")
 print(f"test accuracy {jn.evaluate(run.model, x_test, y_test, loss=loss, metrics=metrics)['accuracy']:.2%}")

@@ -5,6 +5,7 @@ A layer that names none gets `he` if it feeds a rectifier (ReLU and its kin) and
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from jaxnet.core.layer import Config
 __all__ = ["Normal", "VarianceScaling", "glorot", "he", "small"]
 
 
+@partial(jax.jit, static_argnums=(1, 2))
 def _normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any, std: float) -> Float[Array, "..."]:
     # Drawn flat: the generator compiles far faster for one axis than for several.
     return std * jax.random.normal(key, (math.prod(shape),), dtype).reshape(shape)
@@ -27,7 +29,7 @@ class Normal(Config):
     std: float
 
     def __call__(self, key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any) -> Float[Array, "..."]:
-        return _normal(key, shape, dtype, self.std)
+        return _normal(key, tuple(shape), dtype, self.std)
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class VarianceScaling(Config):
     def __call__(self, key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any) -> Float[Array, "..."]:
         *window, inputs, outputs = shape
         fan = math.prod(window) * ((inputs + outputs) / 2 if self.average else inputs)
-        return _normal(key, shape, dtype, math.sqrt(self.scale / fan))
+        return _normal(key, tuple(shape), dtype, math.sqrt(self.scale / fan))
 
 
 he = VarianceScaling(2.0)

@@ -22,7 +22,7 @@ def mlp(sizes: Sequence[int], *, activation: Layer = _RELU, dropout: float = 0.0
 
 
 def autoencoder(sizes: Sequence[int], *, activation: Layer = _RELU) -> Graph:
-    """An `encoder` from `sizes[0]` inputs to a linear code of `sizes[-1]` values, and its mirror, `decoder`."""
+    """An `encoder` from `sizes[0]` inputs to a linear code of `sizes[-1]`, and a mirrored `decoder`."""
     if len(sizes) < 2:
         raise ValueError(
             f"autoencoder: sizes must run from the input's to the code's, as (784, 128, 16); got {sizes}"

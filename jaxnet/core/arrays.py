@@ -67,7 +67,8 @@ def as_jax(tree: Tree) -> Tree:
             limits = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype))
             if leaf.min() < limits.min or leaf.max() > limits.max:
                 raise DataError(
-                    f"integers from {leaf.min()} to {leaf.max()} do not fit {limits.dtype}. Renumber ids from 0"
+                    f"integers from {leaf.min()} to {leaf.max()} do not fit {limits.dtype}. "
+                    "Renumber ids from 0"
                 )
         return jnp.asarray(leaf)
 

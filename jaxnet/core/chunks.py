@@ -16,7 +16,7 @@ _FREE_FLOPS = 2e7  # padding that costs less than this is cheaper than another c
 def chunks(
     data: Tree, cost: Cost, batch_size: int | None = None, rows: np.ndarray | None = None
 ) -> Iterator[tuple[Tree, int]]:
-    """All rows or the given ones, in pieces padded by repeating the last, each with its number of real rows."""
+    """All rows or the given ones, in padded pieces, each with its number of real rows."""
     total = len(jax.tree.leaves(data)[0] if rows is None else rows)
     largest = batch_size or max(1, (2**26 if on_cpu() else 2**31) // cost.bytes)
     sizes = [size for size in _SIZES if size <= largest] + ([batch_size] if batch_size else [])

@@ -1,7 +1,7 @@
 """Users' arrays, checked on the host before anything is compiled."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ _BLOCK_VALUES = 2**20  # checks look at this many values at a time, so they need
 
 
 def as_arrays(data: Any, name: str) -> Tree:
-    """NumPy arrays, not copied if they are arrays already. Dicts, and tuples of arrays, keep their structure."""
+    """NumPy arrays, copied only if need be. Dicts, and tuples of arrays, keep their structure."""
     if isinstance(data, Mapping):
         return {key: as_arrays(value, f"{name}['{key}']") for key, value in data.items()}
     if isinstance(data, tuple) and all(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(data)):
@@ -35,7 +35,8 @@ def as_arrays(data: Any, name: str) -> Tree:
         raise DataError(f"{name} has rows of unequal length. Pad them, and pass mask=") from error
     if array.dtype.kind not in "biuf" and array.dtype != jnp.bfloat16:
         raise DataError(
-            f"{name} must be a dense array of real numbers, got {type(data).__name__} of dtype {array.dtype}. "
+            f"{name} must be a dense array of real numbers, "
+            f"got {type(data).__name__} of dtype {array.dtype}. "
             "Encode text and categories as numbers, for instance with np.unique(..., return_inverse=True)"
         )
     if array.ndim == 0:
@@ -83,20 +84,24 @@ def refuse(array: np.ndarray, name: str, rule: Rule, reason: str, used: np.ndarr
 def check_numbers(array: np.ndarray, name: str, used: np.ndarray | None = None) -> None:
     """Refuse values that are not finite, or that would not survive in the dtype JAX gives them."""
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-    if dtype.kind in "biu":
-        if dtype == array.dtype:
-            return
-        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-        reason = f"it does not fit {dtype}. Renumber ids from 0, or convert quantities to floats"
-    else:
-        high = jnp.finfo(dtype).max
-        low, reason = -high, f"values must be finite in {dtype}. Drop the row or fill the value in"
+    if dtype.kind in "biu" and dtype == array.dtype:
+        return
+    low, high, reason = _limits(dtype)
     if not (low <= array.min() and array.max() <= high):
         refuse(array, name, lambda block: ~((low <= block) & (block <= high)), reason, used)
 
 
+@cache
+def _limits(dtype: np.dtype) -> tuple[Any, Any, str]:
+    if dtype.kind in "iu":
+        reason = f"it does not fit {dtype}. Renumber ids from 0, or convert quantities to floats"
+        return np.iinfo(dtype).min, np.iinfo(dtype).max, reason
+    largest = jnp.finfo(dtype).max
+    return -largest, largest, f"values must be finite in {dtype}. Drop the row or fill the value in"
+
+
 def checked_inputs(net: Layer, x: Any, mask: Any, name: str = "x") -> tuple[Tree, Tree]:
-    """Inputs and their padding mask as NumPy arrays, once the network is known to be able to take their values."""
+    """Inputs and their padding mask as NumPy arrays, with values that the network can take."""
     x = as_arrays(x, name)
     count_rows(**{name: x})
     mask = as_mask(mask, x, _checked_mask)
@@ -109,7 +114,10 @@ def checked_inputs(net: Layer, x: Any, mask: Any, name: str = "x") -> tuple[Tree
     if any(leaf.dtype.kind in "iu" for leaf, _, _ in arrays.values()):
         for path, limit, node in walk.id_inputs(net, paths.fill(x, {path: path for path in arrays})):
             leaf, label, used = arrays[path]
-            reason = f"node '{node}' has ids 0 to {limit - 1}. Enlarge its table, or map rare ids to one 'unknown' id"
+            reason = (
+                f"node '{node}' has ids 0 to {limit - 1}. "
+                "Enlarge its table, or map rare ids to one 'unknown' id"
+            )
             refuse(leaf, label, partial(_outside, limit), reason, used)
     return x, mask
 

@@ -19,9 +19,12 @@ State = dict[str, Any]
 Initializer = Callable[[PRNGKeyArray, tuple[int, ...], Any], Float[Array, "..."]]
 
 
+_fold_in = jax.jit(jax.random.fold_in)  # several times faster to call
+
+
 def fold_name(key: PRNGKeyArray, name: str) -> PRNGKeyArray:
     """A random stream of this name's own, so that adding a node changes no other node's draws."""
-    return jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode())))
+    return _fold_in(key, np.uint32(zlib.crc32(name.encode())))
 
 
 def is_builtin(thing: Any) -> bool:
@@ -146,7 +149,7 @@ class Layer(Config):
     def output_mask(self, mask: Any, x: Any, y: Any) -> Tree:
         """Where the output is real. Layers that move or remove positions override this.
 
-        By default a position is real where it is in every input, and an output that has lost axes has no mask.
+        By default a position is real where it is in every input. An output that lost axes has no mask.
         """
         masks = jax.tree.leaves(mask)
         shape, rank = masks[0].shape, jax.tree.leaves(x)[0].ndim

@@ -44,12 +44,12 @@ def placed(value: Tree, parts: list[str], gradient: Tree) -> Tree:
     """The backward pass of picking a part: its gradient in its place, and None elsewhere."""
     if not parts:
         return gradient
-    placed = {k: placed(v, parts[1:], gradient) if k == parts[0] else None for k, v in _parts(value).items()}
-    return placed if isinstance(value, dict) else tuple(placed.values())
+    filled = {k: placed(v, parts[1:], gradient) if k == parts[0] else None for k, v in _parts(value).items()}
+    return filled if isinstance(value, dict) else tuple(filled.values())
 
 
 def zero_filled(value: Tree, gradient: Tree) -> Tree:
-    """A gradient in the full structure and dtypes of its value: zeros where none arrived, None for integers."""
+    """A gradient in the full structure of its value: zeros where none arrived, None for integers."""
 
     def of(leaf: Any, d: Any) -> Any:
         if not is_float(leaf):

@@ -60,7 +60,10 @@ def replace(model: Model, path: str, layer: Layer, x: Tree, *, seed: int = 0) ->
     for old, new in zip(map(paths.flatten, kept), map(paths.flatten, fresh), strict=True):
         for place in old:
             if jnp.shape(old[place]) != jnp.shape(new[place]):
-                reason = f"its weights are {describe(old[place])}, but after the new '{path}' they would have to be {describe(new[place])}"
+                reason = (
+                    f"its weights are {describe(old[place])}, "
+                    f"but after the new '{path}' they would have to be {describe(new[place])}"
+                )
                 raise ShapeError(reason, place.rpartition("/")[0])
     return Model(net, *kept)
 

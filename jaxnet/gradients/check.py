@@ -39,7 +39,7 @@ class GradientReport:
 
     Attributes:
         rows: by the path of each parameter, and `(input)` for each floating-point input.
-        derived: nodes with no hand-written backward, for which only finite differences are an independent check.
+        derived: nodes with no hand-written backward, which only finite differences check independently.
     """
 
     rows: dict[str, Row]
@@ -62,7 +62,10 @@ class GradientReport:
             lines.append(f"{path:{width}}  {row.shape!s:16} {numbers}  {'ok' if row.ok else 'WRONG'}")
         if self.derived:
             lines.append(f"No hand-written backward, so jax.vjp stood in: {', '.join(self.derived)}")
-        wrong = "Gradients differ. The fault is in the last node marked WRONG, or in one between it and the next that is ok."
+        wrong = (
+            "Gradients differ. "
+            "The fault is in the last node marked WRONG, or in one between it and the next that is ok."
+        )
         return "\n".join([*lines, "All gradients agree." if self.ok else wrong])
 
 
@@ -115,7 +118,7 @@ def _compare(
     value: Callable[[Tree], Any], point: Tree, manual: dict[str, Any], automatic: dict[str, Any], rng: Any
 ) -> dict[str, Row]:
     arrays = paths.flatten(point)
-    # Some gradients are exactly zero (a bias before batch norm), so their errors are judged against the others.
+    # Gradients that are exactly zero (a bias before batch norm) are judged by the size of the others.
     floor = 1e-4 * max((np.linalg.norm(g) for g in automatic.values()), default=0) or 1
     resident = jax.device_put(arrays)
 

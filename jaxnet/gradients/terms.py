@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -84,7 +84,8 @@ class Term:
             return None
         if mask.shape != values.shape[: mask.ndim]:
             raise ShapeError(
-                f"expected a loss for each position {mask.shape}, got {values.shape}. Keep a last axis of size 1"
+                f"expected a loss for each position {mask.shape}, got {values.shape}. "
+                "Keep a last axis of size 1"
             )
         return jnp.broadcast_to(leading(mask, values), values.shape)
 
@@ -104,7 +105,8 @@ def _per_example(name: str, function: LossLike, outputs: Tree, targets: Tree) ->
         ) from None
     if values.shape[:1] != output.shape[:1]:
         raise ShapeError(
-            f"expected {name} to give one value for each of {len(output)} rows, got {values.shape}. Leave the mean to jaxnet"
+            f"expected {name} to give one value for each of {len(output)} rows, got {values.shape}. "
+            "Leave the mean to jaxnet"
         )
     return values if is_float(values) else values.astype(float_type(output))
 
@@ -122,7 +124,7 @@ def read_terms(net: Layer, loss: Losses, metrics: Metrics = ()) -> tuple[Term, .
 def _term(net: Layer, output: str, loss: Any, metrics: Any) -> Term:
     if isinstance(loss, type) or not callable(loss):
         raise TypeError(f"loss must be a function such as jn.losses.cross_entropy, got {loss!r}")
-    loss = loss if isinstance(loss, Loss) else Custom(loss)
+    loss = loss if isinstance(loss, Loss) else Custom(cast(LossLike, loss))
     kind = unscaled(loss)
     path, last = next(
         (
@@ -137,7 +139,8 @@ def _term(net: Layer, output: str, loss: Any, metrics: Any) -> Term:
     if probabilities and isinstance(kind, CrossEntropy | TwoClass):
         raise ValueError(
             f"{type(kind).__name__} takes logits, but node '{path}' has already made probabilities of them. "
-            "Remove that node, and apply jax.nn.softmax or jax.nn.sigmoid to model(x) when you want probabilities"
+            "Remove that node, "
+            "and apply jax.nn.softmax or jax.nn.sigmoid to model(x) when you want probabilities"
         )
     independent = isinstance(kind, TwoClass)
     threshold = 0.5 if probabilities else 0.0 if independent or isinstance(last, Tanh) else None
@@ -154,7 +157,7 @@ def _metric(metric: Any, independent: bool, threshold: float | None) -> Metric:
     if not callable(metric):
         raise TypeError(f"a metric must be a function such as jn.metrics.accuracy, got {metric!r}")
     if not isinstance(metric, Metric):
-        return Metric(getattr(metric, "__name__", type(metric).__name__), metric)
+        return Metric(getattr(metric, "__name__", type(metric).__name__), cast(LossLike, metric))
     if isinstance(metric.function, Hits):
         hits = dataclasses.replace(metric.function, independent=independent, threshold=threshold)
         return dataclasses.replace(metric, function=hits)

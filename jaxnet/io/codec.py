@@ -1,4 +1,4 @@
-"""Networks and trees of arrays as JSON, with the arrays set aside by path. Nothing is ever imported by name."""
+"""Networks and trees of arrays as JSON, with the arrays set aside by path. Nothing is imported by name."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator
@@ -41,7 +41,8 @@ class Encoder:
         if callable(value) and hasattr(value, "__name__"):
             return {"function": self._name(value)}
         raise TypeError(
-            f"cannot save {value!r} at '{path}'. Use numbers, strings, tuples, dicts, layers and named functions; "
+            f"cannot save {value!r} at '{path}'. "
+            "Use numbers, strings, tuples, dicts, layers and named functions; "
             "jn.Model(new_net, model.params, model.state) moves trained weights to a mended network"
         )
 

@@ -95,7 +95,7 @@ class Dense(Layer):
 
 
 def _as_rows(connections: Any, features: int) -> tuple[str, ...]:
-    """Connections as strings such as "0110", one for each input: unlike an array, they hash and save as text."""
+    """Connections as strings such as "0110", one for each input: unlike an array, they hash."""
     matrix = np.asarray(connections)
     if matrix.dtype.kind == "U":
         matrix = _as_matrix(connections)

@@ -88,7 +88,7 @@ class Concatenate(Layer):
 
 @dataclass(frozen=True)
 class InnerProduct(Layer):
-    """The dot product of two inputs over their last axis, which keeps size 1. Other axes of size 1 broadcast."""
+    """The dot product of two inputs over their last axis, which keeps size 1. Other axes broadcast."""
 
     def forward(self, params: Params, state: State, x: Inputs, ctx: Context) -> tuple[Values, State, Inputs]:
         _require_several(x, 2)

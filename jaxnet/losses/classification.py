@@ -62,7 +62,10 @@ class CrossEntropy(Loss):
 
     def invalid(self, targets: np.ndarray, shape: tuple[int, ...]) -> Invalid:
         if are_labels(targets, shape):
-            reason = f"the network has {shape[-1]} outputs, so labels must be whole numbers from 0 to {shape[-1] - 1}"
+            reason = (
+                f"the network has {shape[-1]} outputs, "
+                f"so labels must be whole numbers from 0 to {shape[-1] - 1}"
+            )
             return lambda labels: ~is_class(labels, shape[-1]), reason
         reason = (
             "each row of probabilities must sum to 1. For several labels at once use binary_cross_entropy"

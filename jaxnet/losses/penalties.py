@@ -48,7 +48,7 @@ class Penalty(Config):
 
 @dataclass(frozen=True)
 class L2(Penalty):
-    """strength / 2 times the sum of squared weights: a zero-mean Gaussian prior of variance 1 / (n strength)."""
+    """strength / 2 times the summed squared weights: a Gaussian prior of variance 1 / (n strength)."""
 
     def value(self, w: Weights) -> Weights:
         return w**2 / 2

@@ -19,7 +19,7 @@ _OVERHEAD = 0.03
 
 
 class Checkpoint:
-    """One file, replaced atomically. It holds no random state: every draw follows from the seed and the step."""
+    """One file, replaced atomically. It needs no random state: draws follow from the seed and the step."""
 
     def __init__(self, path: Path, group: Group) -> None:
         self.path, self.group, self.identity = path, group, identify(group)
@@ -50,7 +50,8 @@ class Checkpoint:
             found.append(f"it has gone past epochs={self.group.plan.epochs}")
         if found:
             raise ValueError(
-                f"cannot resume from '{self.path}': {'; '.join(found[:3])}. Undo the change, or use a new folder"
+                f"cannot resume from '{self.path}': {'; '.join(found[:3])}. "
+                "Undo the change, or use a new folder"
             )
         self._saved_step = ledger.step
         carry = Carry(saved["params"], saved["state"], structure.unflatten(saved["optimizer"]))

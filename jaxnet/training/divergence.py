@@ -60,7 +60,10 @@ def locate(group: Group, held: Batch | None, recent: list[Stretch], finite_losse
         )
         good = max(good, latest.first)
         cause = f"step {good + 1} left {_blame_weights(group, after(good + 1)[0])} not finite"
-    mend = "Lower the learning rate, clip gradients or scale the inputs. This error's run.model has the last good weights"
+    mend = (
+        "Lower the learning rate, clip gradients or scale the inputs. "
+        "This error's run.model has the last good weights"
+    )
     return Fault(f"training diverged: {cause}. {mend}", after(good)[0], good)
 
 

@@ -20,7 +20,9 @@ from jaxnet.gradients.objective import Batch
 Order = Int[np.ndarray, "members steps rows"]
 
 _MOST_STEPS = 2**14
-_ORDER_VALUES = 2**18
+_ORDER_VALUES = (
+    60_000  # XLA compiles a tiny loop as one CPU kernel only if its arrays stay below 2**16 values
+)
 _SHUFFLE_VALUES = 2**14
 _BUFFER_BYTES = 2**24
 
@@ -79,14 +81,16 @@ def row_bytes(data: Tree) -> int:
 
 
 class ArrayFeed:
-    """Arrays that stay on the device or, if `resident` is None, on disk, from where each chunk's rows are read."""
+    """Arrays that stay on the device or, if `resident` is None, on disk until a chunk needs their rows."""
 
     def __init__(self, data: Batch, resident: Batch | None, shufflers: Sequence[Shuffler], step: int) -> None:
         self.data, self.resident, self.shufflers, self.step = data, resident, shufflers, step
         self.steps_per_epoch, self.width = shufflers[0].steps_per_epoch, shufflers[0].width
         rows = self.width * len(shufflers)
         room = (
-            _BUFFER_BYTES // (rows * row_bytes(data)) if resident is None else max(_ORDER_VALUES // rows, 64)
+            _BUFFER_BYTES // (rows * row_bytes(data))
+            if resident is None
+            else max(_ORDER_VALUES // rows, 1024)
         )
         self.capacity = min(max(room, 1), _MOST_STEPS, max(1, 2**24 // rows))
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
@@ -48,12 +49,12 @@ def _of(value: Any) -> Hashable:
         return _of_program(value)
     if isinstance(value, tuple | list):
         return tuple(map(_of, value))
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         return _of(jax.random.key_data(value))
     if hasattr(value, "__array__") and not isinstance(value, type):
         array = np.asarray(value)
         return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
-    return value if isinstance(value, Hashable) else object()
+    return value if type(value).__hash__ else object()
 
 
 def _of_program(closed: Any) -> Hashable:
@@ -64,7 +65,7 @@ def _of_program(closed: Any) -> Hashable:
         return v.aval, _of(v.val) if isinstance(v, Literal) else numbers.setdefault(v, len(numbers))
 
     def settings(equation: Any) -> Hashable:
-        # A custom derivative is a fresh closure in every trace, and the program is never differentiated again.
+        # A custom derivative is a fresh closure in every trace, and this program is not differentiated.
         custom = equation.primitive.name.startswith(("custom_jvp", "custom_vjp"))
         return tuple((k, _of(v)) for k, v in equation.params.items() if not custom or hasattr(v, "eqns"))
 

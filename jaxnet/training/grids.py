@@ -1,4 +1,4 @@
-"""Hyperparameter grids: which settings there are, and what each makes of the network, optimiser and penalty."""
+"""Hyperparameter grids: the settings, and what each makes of the network, optimiser and penalty."""
 
 import inspect
 import itertools
@@ -55,7 +55,8 @@ def points(grid: Mapping[str, Iterable[Any]], makers: Iterable[Maker]) -> list[d
         if name not in known or name in ("net", "fold", "seed"):
             raise ValueError(
                 f"nothing takes the grid's '{name}'. Give net, optimizer or penalty as a function with an "
-                f"argument of that name, such as optimizer=lambda rate: optax.adam(rate). {suggest(name, known) if known else ''}"
+                f"argument of that name, such as optimizer=lambda rate: optax.adam(rate). "
+                + (suggest(name, known) if known else "")
             )
         if isinstance(values, str) or not isinstance(values, Iterable) or not (values := list(values)):
             raise ValueError(f"the grid's '{name}' must be a list of one or more values, got {values!r}")

@@ -1,4 +1,4 @@
-"""What makes one training run the same as another, in a form that outlives the process and the JAX version."""
+"""What makes two training runs the same, in a form that outlives the process and the JAX version."""
 
 import dataclasses
 import re
@@ -34,7 +34,7 @@ _PROBE_STEPS = np.unique(np.geomspace(1, 1e7, 48).astype(np.int32)) - 1
 
 
 def identify(group: Group) -> dict[str, Any]:
-    """Descriptions by name. Each is text, except the optimiser's, which is an array to compare approximately."""
+    """Descriptions by name. Each is text, but for the optimiser's: an array to compare approximately."""
     plan, data, first = group.plan, group.plan.data, group.members[0]
     found: dict[str, Any] = {
         "the choice of seed and settings": _text([member.settings for member in group.members])
@@ -70,7 +70,8 @@ def differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
         if isinstance(old, np.ndarray):
             if old.shape != new.shape or not np.allclose(old, new, rtol=1e-3, atol=0, equal_nan=True):
                 found.append(
-                    f"{name} makes other updates (a schedule that spans `epochs`, as the default does, changes with it)"
+                    f"{name} makes other updates (a schedule that spans `epochs`, as the default does, "
+                    "changes with it)"
                 )
         elif old != new:
             found.append(f"{name} was {old:.200} and is now {new:.200}")
@@ -85,7 +86,8 @@ def _text(value: Any) -> str:
     """A description without memory addresses. Defaults are left out, so that new options do not change it."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         given = [(f.name, getattr(value, f.name), f.default) for f in dataclasses.fields(value)]
-        return f"{type(value).__name__}({', '.join(f'{k}={_text(v)}' for k, v, default in given if v != default)})"
+        shown = ", ".join(f"{name}={_text(item)}" for name, item, default in given if item != default)
+        return f"{type(value).__name__}({shown})"
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key}: {_text(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
@@ -109,7 +111,7 @@ def _behaviour(step: Step, params: Params) -> np.ndarray:
                 lambda p: jnp.sin(jnp.arange(p.size, dtype=p.dtype) + shift).reshape(p.shape), shapes
             )
 
-        def update(optimizer: Tree, probe: tuple[jax.Array, jax.Array]) -> tuple[Tree, jax.Array]:
+        def update(optimizer: Tree, probe: Tree) -> tuple[Tree, jax.Array]:
             count, index = probe
             # Optimisers keep their step counts under this name; gradients range from small to clipped.
             optimizer = jax.tree.map_with_path(

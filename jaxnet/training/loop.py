@@ -26,7 +26,7 @@ from jaxnet.training.progress import Progress
 from jaxnet.training.run import DivergenceError, Reason, Run
 from jaxnet.training.step import Carry
 
-_CHUNK_SECONDS = 0.2  # long enough to hide Python, short enough to answer Ctrl-C
+_CHUNK_SECONDS = 0.4  # long enough to hide Python, short enough to answer Ctrl-C
 _FIRST_CHUNK_FLOPS = 2e9
 _STEP_OVERHEAD_FLOPS = 2e5
 
@@ -93,9 +93,11 @@ class Loop:
                 feed.next(*self._room(step, epochs, pace)) if epochs < plan.epochs and not due else None
             )
             jax.block_until_ready(log)
-            if len(recent) > 1:  # the first chunk's time includes compilation
-                seconds = min(_CHUNK_SECONDS, max(deadline - time.monotonic(), 0))
-                pace = max(1, int(chunk.steps * seconds / (time.monotonic() - started + 1e-6)))
+            seconds = min(_CHUNK_SECONDS, max(deadline - time.monotonic(), 0))
+            measured = int(chunk.steps * seconds / (time.monotonic() - started + 1e-6))
+            pace = max(
+                measured, 1 if len(recent) > 1 else pace
+            )  # the first chunk's time may include compiling
             self.done = carry, self._booked(carry, log, recent)
             self._show()
             pace, late, save, told = self._agreed(pace, time.monotonic() >= deadline, self._called_back(due))
@@ -114,9 +116,9 @@ class Loop:
         epoch_limits += [self.plan.layout.epochs or 1] if watched else []
         return min([pace, *step_limits]), min([self.plan.epochs - epochs, *epoch_limits])
 
-    def _booked(self, carry: Carry, log: Log, recent: list[Stretch]) -> Ledger:
+    def _booked(self, carry: Carry, result: Log, recent: list[Stretch]) -> Ledger:
         """The ledger after the latest chunk."""
-        before, chunk, log = self.done[1], recent[-1].chunk, self.group.by_member(log)
+        before, chunk, log = self.done[1], recent[-1].chunk, self.group.by_member(result)
         totals = log.totals[:, : chunk.steps]
         finite = np.isfinite(totals[..., self.objective.loss_columns]).all(axis=-1)
         finite_losses = np.where(finite.all(axis=1), chunk.steps, finite.argmin(axis=1))
@@ -199,7 +201,8 @@ class Loop:
         if self.data.devices is None:
             return pace, late, save, told
         votes = self.data.devices.gather([min(pace, 2**31), late, save, told])
-        return int(votes[:, 0].min()), *votes[:, 1:].any(axis=0).tolist()
+        late, save, told = (bool(column.any()) for column in votes.T[1:])
+        return int(votes[:, 0].min()), late, save, told
 
     def _show(self) -> None:
         ledger, rows = self.done[1], self.group.members[0].rows

@@ -73,7 +73,8 @@ class Options:
             )
         if self.precision not in (None, "bfloat16"):
             raise ValueError(
-                f'fit: precision must be "bfloat16" or None, got {self.precision!r}. Float64 follows jax_enable_x64'
+                f'fit: precision must be "bfloat16" or None, got {self.precision!r}. '
+                "Float64 follows jax_enable_x64"
             )
         if self.tolerance is not None and self.patience is None:
             self.patience = _PATIENCE_FOR_TOLERANCE

@@ -91,7 +91,8 @@ class Plan:
         needs_steps = optimizer is None or isinstance(optimizer, Recipe)
         if not needs_steps and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise TypeError(
-                f"optimizer must be one of optax's, such as optax.adam(1e-3), or a jn.Recipe; got {optimizer!r}"
+                "optimizer must be one of optax's, such as optax.adam(1e-3), or a jn.Recipe; "
+                f"got {optimizer!r}"
             )
         steps = self.epochs * self.data.steps_per_epoch(member.rows) if needs_steps else 0
 

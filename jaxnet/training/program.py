@@ -26,7 +26,7 @@ class Traits(NamedTuple):
 
     seed: UInt32[np.ndarray, ""]
     settings: dict[str, Float[np.ndarray, ""]]
-    mean_weights: Float[np.ndarray, " terms"] | None
+    mean_weights: Any
     held_rows: Int[np.ndarray, " rows"] | None
 
 

@@ -47,6 +47,6 @@ class Run:
 
 
 class DivergenceError(FloatingPointError):
-    """Training produced NaN or infinity. `run.model` holds the last weights with which the loss was finite."""
+    """Training produced NaN or infinity. `run.model` holds the last weights with a finite loss."""
 
     run: Run

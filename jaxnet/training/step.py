@@ -87,7 +87,7 @@ class Step:
         loss: Any,
         value: Callable[[Params], Any],
     ) -> tuple[Any, optax.OptState]:
-        """What the optimiser adds. Line searches and plateau schedules need the loss too, and other optimisers ignore it."""
+        """What the optimiser adds. Line searches and plateau schedules need the loss; others ignore it."""
         update = optax.with_extra_args_support(self.optimizer).update
         return update(grads, optimizer, params, value=loss, grad=grads, value_fn=value)
 

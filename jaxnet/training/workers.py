@@ -74,7 +74,7 @@ def _run_together(train: Any, jobs: list[tuple[int, Job]], control: Control) -> 
         len(jobs), os.cpu_count() or 1, max(1, room_for(data, next(iter(members.values()))) // plan.size)
     )
     with ThreadPoolExecutor(workers) as pool:
-        # Callbacks and sources are the user's code, and settings such as `with jax.enable_x64()` hold in one thread only.
+        # The user's callbacks and sources may not suit threads; `with jax.enable_x64()` holds in one only.
         plain = on_cpu() and data.devices is None and not plan.options.callbacks and not data.streams
         if workers == 1 or not plain or pool.submit(lambda: jax.config.values).result() != jax.config.values:
             for number, job in jobs:
