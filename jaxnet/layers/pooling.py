@@ -1,16 +1,19 @@
 """Pooling. Padding never takes part, and a window with nothing else in it gives zero."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxnet.core.arrays import float_type, leading, masked
 from jaxnet.core.layer import Context, Layer, Params, State
-from jaxnet.layers.windows import Image, Mask, Padding, Sizes, Windows, positions_of, read_windows
+from jaxnet.layers.activations import ReLU
+from jaxnet.layers.windows import Grid, Image, Mask, Padding, Sizes, Windows, positions_of, read_windows
 
 Pooled = Float[Array, "rows channels"]
 
@@ -43,10 +46,15 @@ class _Pool(Layer):
     def output_mask(self, mask: Bool[Array, "rows ..."], x: Image, y: Image) -> Bool[Array, "rows ..."]:
         return self.windows.output_mask(mask, y)
 
+    def _stages(self, x: Image, mask: Mask) -> list[Grid]:
+        """A small window is taken whole, and a large one axis by axis."""
+        grid = self.windows.grid(x, mask)
+        return [grid] if math.prod(self.window) <= 4 else grid.by_axis()
+
     def _sum(self, x: Image, mask: Mask) -> Image:
-        grid, total = self.windows.grid(x, mask), self.windows.aligned(x.astype(float_type(x)), mask)
-        for axis in range(len(self.window)):
-            total = functools.reduce(jnp.add, grid.taps(total, axis))
+        stages, total = self._stages(x, mask), self.windows.aligned(x.astype(float_type(x)), mask)
+        for grid in stages:
+            total = functools.reduce(jnp.add, grid.taps(total))
         return total
 
 
@@ -60,23 +68,24 @@ class MaxPool(_Pool):
     """
 
     def forward(self, params: Params, state: State, x: Image, ctx: Context) -> tuple[Image, State, Any]:
-        grid, winners = self.windows.grid(x, ctx.mask), []
+        stages, winners = self._stages(x, ctx.mask), []
         y = self.windows.aligned(x.astype(float_type(x)), ctx.mask, -np.inf)
-        for axis in reversed(
-            range(len(self.window))
-        ):  # in this order, ties go to the first in row-major order
-            y, winner = _first_largest(grid.taps(y, axis, -np.inf))
-            winners.insert(0, winner)
+        for grid in stages:
+            y, winner = _first_largest(grid.taps(y, -np.inf))
+            winners.append(winner)
         if ctx.mask is not None:
             y = jnp.where(self._sum(_real(x, ctx.mask), ctx.mask) > 0, y, 0)
         return y, state, (x, ctx.mask, winners)
 
     def backward(self, params: Params, cache: Any, dy: Image) -> tuple[Params, Image]:
         x, mask, winners = cache
-        grid = self.windows.grid(x, mask)
-        for axis, winner in enumerate(winners):
-            dy = grid.overlay([jnp.where(winner == index, dy, 0) for index in range(self.window[axis])], axis)
+        for grid, winner in zip(reversed(self._stages(x, mask)), reversed(winners), strict=True):
+            dy = grid.overlay([jnp.where(winner == index, dy, 0) for index in range(math.prod(grid.window))])
         return {}, self.windows.unaligned(dy, mask)
+
+    def rearranged(self, earlier: Layer) -> tuple[Layer, Layer] | None:
+        """For `simplify`: a ReLU gives the same after the pool as before it, and has fewer values to see."""
+        return (self, earlier) if type(earlier) is ReLU else None
 
 
 def _first_largest(taps: list[Image]) -> tuple[Image, Image]:
@@ -85,7 +94,8 @@ def _first_largest(taps: list[Image]) -> tuple[Image, Image]:
     for index, tap in enumerate(taps[1:], 1):
         wins = (tap > best) | jnp.isnan(tap)
         best, winner = jnp.where(wins, tap, best), jnp.where(wins, index, winner)
-    return best, winner
+    # Left to itself, XLA finds both again wherever they are used, from the far larger input.
+    return lax.optimization_barrier(best), lax.optimization_barrier(winner)
 
 
 @dataclass(frozen=True)
@@ -99,9 +109,9 @@ class AveragePool(_Pool):
 
     def backward(self, params: Params, cache: Any, dy: Image) -> tuple[Params, Image]:
         x, mask, count = cache
-        grid, dx = self.windows.grid(x, mask), dy / count
-        for axis, size in enumerate(self.window):
-            dx = grid.overlay([dx] * size, axis)
+        dx = dy / count
+        for grid in reversed(self._stages(x, mask)):
+            dx = grid.overlay([dx] * math.prod(grid.window))
         return {}, self.windows.unaligned(dx, mask)
 
 

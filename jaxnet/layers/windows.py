@@ -1,7 +1,9 @@
 """Where sliding windows lie on an array of shape (rows, *positions, channels)."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+import math
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -20,13 +22,8 @@ Image = Shaped[Array, "rows *positions channels"]
 Mask = Bool[Array, "rows ..."] | None
 
 Kernel = Float[Array, "*window inputs outputs"]
-Mix = Callable[..., Sequence[Image]]
 
 _NAMED = ("same", "valid", "causal")
-
-
-def _unmixed(*taps: Image) -> Sequence[Image]:
-    return taps
 
 
 class Grid(NamedTuple):
@@ -47,59 +44,65 @@ class Grid(NamedTuple):
         axes = zip(self.inputs, self.pads, self.reach, self.stride, strict=True)
         return tuple((n + sum(pad) - reach) // s + 1 for n, pad, reach, s in axes)
 
-    def taps(self, x: Image, axis: int, fill: float = 0) -> list[Image]:
-        """What each place in the window sees, on one axis of positions."""
-        x, stride = pad(x, axis, *self.pads[axis], fill), self.stride[axis]
-        length = (self.outputs[axis] - 1) * stride + 1
-        firsts = range(0, self.reach[axis], self.dilation[axis])
-        return [lax.slice_in_dim(x, first, first + length, stride, axis + 1) for first in firsts]
+    def taps(self, x: Image, fill: float = 0) -> list[Image]:
+        """What each place in the window sees, in row-major order."""
+        x = _pad(x, self.pads, fill)
+        lengths = np.multiply(np.subtract(self.outputs, 1), self.stride) + 1
+        firsts = itertools.product(*(range(0, r, d) for r, d in zip(self.reach, self.dilation, strict=True)))
+        return [
+            lax.slice(x, (0, *first, 0), (x.shape[0], *(lengths + first), x.shape[-1]), (1, *self.stride, 1))
+            for first in firsts
+        ]
 
-    def overlay(self, taps: Sequence[Image], axis: int) -> Image:
-        """The backward pass of `taps`: each one put back where it came from, and summed.
+    def overlay(self, taps: Sequence[Image]) -> Image:
+        """The backward pass of `taps`: each one put back where it came from, and summed."""
+        for axis, size in reversed([*enumerate(self.window)]):
+            taps = [self._overlay_on(axis, taps[start : start + size]) for start in range(0, len(taps), size)]
+        return taps[0]
 
-        Positions a stride apart are summed together and then interleaved, so no gaps are filled with zeros.
-        """
-        size, stride, phases = self.inputs[axis], self.stride[axis], {}
+    def _overlay_on(self, axis: int, taps: Sequence[Image]) -> Image:
+        """Positions a stride apart are summed first and then interleaved, so that no gaps are written."""
+        size, stride, phases, earlier = self.inputs[axis], self.stride[axis], {}, [(0, 0)] * axis
         cells = -(-size // stride)
         for index, tap in enumerate(taps):
             shift, phase = divmod(index * self.dilation[axis] - self.pads[axis][0], stride)
-            tap = pad(tap, axis, shift, cells - shift - self.outputs[axis])
+            tap = _pad(tap, [*earlier, (shift, cells - shift - self.outputs[axis])])
             phases[phase] = phases[phase] + tap if phase in phases else tap
         unseen = jnp.zeros_like(next(iter(phases.values())))
         x = jnp.stack([phases.get(phase, unseen) for phase in range(stride)], axis + 2)
-        return pad(lax.collapse(x, axis + 1, axis + 3), axis, 0, size - cells * stride)
+        return _pad(lax.collapse(x, axis + 1, axis + 3), [*earlier, (0, size - cells * stride)])
 
-    def all_taps(self, x: Image, mix: Mix = _unmixed) -> list[Image]:
-        """The taps on all axes, in row-major order. `mix` recombines those of each axis."""
-        taps = [x]
-        for axis in range(len(self.window)):
-            taps = [tap for part in taps for tap in mix(*self.taps(part, axis))]
-        return taps
+    def by_axis(self) -> list["Grid"]:
+        """Grids that each slide along one axis, from the last to the first: they have far fewer taps."""
+        grids, inputs = [], self.inputs
+        for axis in reversed(range(len(inputs))):
 
-    def overlay_all(self, taps: Sequence[Image], mix: Mix = _unmixed) -> Image:
-        """The backward pass of `all_taps`, given the backward pass of its `mix`."""
-        for axis in reversed(range(len(self.window))):
-            count = self.window[axis] if mix is _unmixed else 4
-            taps = [self.overlay(mix(*taps[i : i + count]), axis) for i in range(0, len(taps), count)]
-        return taps[0]
+            def only(values: tuple, neutral: Any = 1, axis: int = axis) -> tuple:
+                return tuple(value if other == axis else neutral for other, value in enumerate(values))
 
-    def patches(self, x: Image) -> Shaped[Array, "rows *outputs window_channels"]:
-        """Each window's values as one vector, ordered as (*window, channels)."""
-        for axis in reversed(range(len(self.window))):
-            x = lax.collapse(jnp.stack(self.taps(x, axis), -2), -2)
+            grids.append(
+                Grid(inputs, only(self.window), only(self.stride), self.dilation, only(self.pads, (0, 0)))
+            )
+            inputs = grids[-1].outputs
+        return grids
+
+    def patches(self, x: Image) -> Image:
+        """Each window's values as the channels of one position, in the order (*window, channels)."""
+        for grid in self.by_axis():
+            x = lax.collapse(jnp.stack(grid.taps(x), -2), -2)
         return x
 
-    def overlay_patches(self, patches: Shaped[Array, "rows *outputs window_channels"]) -> Image:
+    def overlay_patches(self, patches: Image) -> Image:
         """The backward pass of `patches`."""
-        for axis, size in enumerate(self.window):
-            patches = self.overlay(jnp.split(patches, size, -1), axis)
+        for grid in reversed(self.by_axis()):
+            patches = grid.overlay(jnp.split(patches, math.prod(grid.window), -1))
         return patches
 
 
-def pad(x: Image, axis: int, before: int, after: int, fill: float = 0) -> Image:
-    """Add positions at the ends of one axis. Negative numbers remove them."""
-    edges = [(before, after, 0) if other == axis + 1 else (0, 0, 0) for other in range(x.ndim)]
-    return lax.pad(x, np.asarray(fill, x.dtype), edges) if before or after else x
+def _pad(x: Image, pads: Sequence[tuple[int, int]], fill: float = 0) -> Image:
+    """Add positions at both ends of the first axes of positions. Negative numbers remove them."""
+    edges = [(0, 0, 0), *((*pair, 0) for pair in pads)] + [(0, 0, 0)] * (x.ndim - 1 - len(pads))
+    return lax.pad(x, np.asarray(fill, x.dtype), edges) if np.any(pads) else x
 
 
 def swapped(w: Kernel, groups: int) -> Kernel:

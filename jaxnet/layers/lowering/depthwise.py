@@ -19,11 +19,11 @@ def kernel_gradient(x: Image, dy: Image, grid: Grid, groups: int) -> Kernel:
 
 
 def spread(dy: Image, w: Kernel, grid: Grid, groups: int) -> Image:
-    dx = grid.overlay_all(
+    dx = grid.overlay(
         [dy.astype(float_type(dy)) * trailing(weights, dy) for weights in lax.collapse(w, 0, -1)]
     )
     return dx.reshape(*dx.shape[:-1], groups, -1).sum(-1)
 
 
 def _taps(x: Image, grid: Grid, copies: int) -> list[Image]:
-    return grid.all_taps(jnp.repeat(x.astype(float_type(x)), copies, -1))
+    return grid.taps(jnp.repeat(x.astype(float_type(x)), copies, -1))

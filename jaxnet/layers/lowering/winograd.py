@@ -10,6 +10,7 @@ through the same sums in reverse.
 """
 
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -31,7 +32,7 @@ def pays(grid: Grid, rows: int, inputs: int, outputs: int) -> bool:
 
 def convolve(x: Image, w: Kernel, grid: Grid, groups: int) -> Image:
     products = [*map(dense.affine, _inputs(x, grid), _weights(w))]
-    return _output_tiles(grid).overlay_all(products, lambda a, b, c, d: (a + b + c, b - c - d))
+    return _output_tiles(grid).overlay(_on_both_axes(lambda a, b, c, d: (a + b + c, b - c - d), products))
 
 
 def kernel_gradient(x: Image, dy: Image, grid: Grid, groups: int) -> Kernel:
@@ -41,13 +42,14 @@ def kernel_gradient(x: Image, dy: Image, grid: Grid, groups: int) -> Kernel:
 
 def spread(dy: Image, w: Kernel, grid: Grid, groups: int) -> Image:
     dinputs = [*map(dense.input_gradient, _weights(w), _product_gradients(dy, grid))]
-    return _input_tiles(grid).overlay_all(dinputs, lambda a, b, c, d: (a, b - c + d, b + c - a, -d))
+    return _input_tiles(grid).overlay(
+        _on_both_axes(lambda a, b, c, d: (a, b - c + d, b + c - a, -d), dinputs)
+    )
 
 
 def _inputs(x: Image, grid: Grid) -> list[Image]:
-    sums = _input_tiles(grid).all_taps(
-        x.astype(float_type(x)), lambda a, b, c, d: (a - c, b + c, c - b, b - d)
-    )
+    taps = _input_tiles(grid).taps(x.astype(float_type(x)))
+    sums = _on_both_axes(lambda a, b, c, d: (a - c, b + c, c - b, b - d), taps)
     return [total.astype(x.dtype) for total in sums]
 
 
@@ -56,7 +58,14 @@ def _weights(w: Kernel) -> list[Kernel]:
 
 
 def _product_gradients(dy: Image, grid: Grid) -> list[Image]:
-    return _output_tiles(grid).all_taps(dy, lambda a, b: (a, a + b, a - b, -b))
+    return _on_both_axes(lambda a, b: (a, a + b, a - b, -b), _output_tiles(grid).taps(dy))
+
+
+def _on_both_axes(mix: Callable[..., tuple[Image, ...]], square: list[Image]) -> list[Image]:
+    """Mix the rows of a square of arrays in row-major order, and then its columns."""
+    side = math.isqrt(len(square))
+    columns = [mix(*square[column::side]) for column in range(side)]
+    return [mixed for row in zip(*columns, strict=True) for mixed in mix(*row)]
 
 
 def _mixed(mix: np.ndarray, matrices: Kernel) -> Kernel:

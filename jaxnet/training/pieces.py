@@ -1,0 +1,30 @@
+"""When a batch is worth splitting."""
+
+import jax
+
+from jaxnet.core import walk
+from jaxnet.core.cost import Cost
+from jaxnet.core.device import on_cpu
+from jaxnet.core.layer import Layer, Params, State, is_builtin
+from jaxnet.layers.convolution import Conv, ConvTranspose
+
+_CACHE_BYTES = 48e6  # of `Cost`, which also counts values that the compiler never stores
+_FEWEST_ROWS = 4
+
+
+def pieces(net: Layer, params: Params, state: State, cost: Cost, batch_size: int) -> int:
+    """How many pieces a step splits its batch into, for speed alone, summing their gradients.
+
+    Convolutions make large intermediate values, and run faster on a CPU when those stay in its cache. The
+    rule is fixed, because a choice made by timing would let one seed give different results.
+    """
+    layers = [layer for _, layer in walk.layers(net)]
+    # Batch statistics mix rows, and so may a user's own layer.
+    independent = not state and all(is_builtin(layer) and layer.has_backward for layer in layers)
+    if not (on_cpu() and independent and any(isinstance(layer, Conv | ConvTranspose) for layer in layers)):
+        return 1
+    # Every piece reads all the weights and writes their gradients, which must stay a small part of its work.
+    weights = sum(array.nbytes for array in jax.tree.leaves(params))
+    rows = max(max(_CACHE_BYTES, 8 * weights) / cost.bytes, _FEWEST_ROWS)
+    counts = [count for count in range(1, batch_size + 1) if batch_size % count == 0]
+    return max((count for count in counts if batch_size / count > rows / 2), default=1)
