@@ -115,13 +115,13 @@ class PReLU(_Rectifier):
 class GELU(_Rectifier):
     """y = x Phi(x), with Phi the standard normal distribution function: exact, not the tanh approximation."""
 
-    def forward(self, params: Params, state: State, x: Values, ctx: Context) -> tuple[Values, State, Any]:
-        gate = (1 + jax.lax.erf(x / math.sqrt(2))) / 2
-        return x * gate, state, (x, gate)
+    def forward(self, params: Params, state: State, x: Values, ctx: Context) -> tuple[Values, State, Values]:
+        return x * (1 + jax.lax.erf(x / math.sqrt(2))) / 2, state, x
 
-    def backward(self, params: Params, cache: Any, dy: Values) -> tuple[Params, Values]:
-        x, gate = cache
-        return {}, dy * (gate + x * jnp.exp(-(x**2) / 2) / math.sqrt(2 * math.pi))
+    def backward(self, params: Params, cache: Values, dy: Values) -> tuple[Params, Values]:
+        # Phi costs less to compute again than to store. Written as in `forward`, XLA would store it.
+        gate = (1 - jax.lax.erf(cache / -math.sqrt(2))) / 2
+        return {}, dy * (gate + cache * jnp.exp(-(cache**2) / 2) / math.sqrt(2 * math.pi))
 
 
 @dataclass(frozen=True)

@@ -31,10 +31,10 @@ class _Cache(NamedTuple):
 
 @dataclass(frozen=True)
 class Attention(Layer):
-    """softmax(q k^T / sqrt(size)) v in each head, between the dense layers `query`, `key`, `value` and `output`.
+    """softmax(q k^T / sqrt(size)) v in each head, with dense layers `query`, `key`, `value` and `output`.
 
-    One input attends to itself; of two, `(queries, memory)`, the first attends to the second. Padding is never
-    attended to, and a query with nothing to attend to gives the output's bias.
+    One input attends to itself; of two, `(queries, memory)`, the first attends to the second. Padding is
+    never attended to, and a query with nothing to attend to gives the output's bias.
 
     Attributes:
         features: the width of all heads together and of the output; by default that of the queries.

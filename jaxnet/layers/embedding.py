@@ -23,7 +23,7 @@ def _table(key: PRNGKeyArray, ids: int, features: int, x: Any) -> Params:
 
 @dataclass(frozen=True)
 class Embedding(Layer):
-    """Looks up a learned vector for each id from 0 to `ids - 1`. Any other id gives NaN, and padding zeros."""
+    """A learned vector for each id from 0 to `ids - 1`. Any other id gives NaN, and padding gives zeros."""
 
     ids: int
     features: int

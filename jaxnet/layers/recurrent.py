@@ -1,8 +1,7 @@
 """Recurrent layers: a cell run along each sequence, and backpropagation through time."""
 
-import dataclasses
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,26 +9,25 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxnet import initializers
 from jaxnet.core.arrays import add_trees, describe, float_type, leading, masked
-from jaxnet.core.errors import ShapeError
+from jaxnet.core.errors import ShapeError, require_count
 from jaxnet.core.layer import Context, Initializer, Layer, Params, State, fold_name
 from jaxnet.core.paths import Tree
 from jaxnet.layers.cells import Cell, GRUCell, LSTMCell, RNNCell
 from jaxnet.layers.sequences import Mask, Sequences, require_sequences
 
 
-class _Unrolled(NamedTuple):
-    """What each step was given and what it cached, with time as the first axis; and any initial state."""
+class _Steps(NamedTuple):
+    """What each step was given and what it cached, with time as the first axis."""
 
-    states: Tree
+    state: Tree
     x: Float[Array, "positions rows inputs"]
-    caches: Tree
-    mask: Bool[Array, "positions rows"] | None
-    given: Tree
+    cache: Tree
+    real: Bool[Array, "positions rows"] | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Scan(Layer):
-    """Runs `self.cell` along sequences `x`, or along `(x, state)` to start from a state other than zeros.
+    """Runs a cell along sequences `x`, or along `(x, state)` to start from a state other than zeros.
 
     The state passes through padding unchanged, wherever that lies.
 
@@ -43,77 +41,89 @@ class _Scan(Layer):
     return_state: bool = False
     reverse: bool = False
 
-    def init(self, key: PRNGKeyArray, x: Any) -> tuple[Params, State]:
-        x, _, _ = _inputs(x, None)
-        return self.cell.init(key, jax.ShapeDtypeStruct((x.shape[0], x.shape[2]), float_type(x))), {}
+    @property
+    def _cell(self) -> Cell:
+        raise NotImplementedError
 
-    def forward(self, params: Params, state: State, x: Any, ctx: Context) -> tuple[Tree, State, _Unrolled]:
-        x, given, mask = _inputs(x, ctx.mask)
-        dtype = jnp.result_type(float_type(x), *jax.tree.leaves(params))
-        start = self._start(jnp.zeros((len(x), self.cell.features), dtype), given)
-        x, mask = masked(x, mask).astype(dtype).swapaxes(0, 1), None if mask is None else mask.T
+    def init(self, key: PRNGKeyArray, x: Any) -> tuple[Params, State]:
+        x, _, _ = _unpack(x, None)
+        return self._cell.init(key, jax.ShapeDtypeStruct((x.shape[0], x.shape[2]), float_type(x))), {}
+
+    def forward(self, params: Params, state: State, x: Any, ctx: Context) -> tuple[Tree, State, Any]:
+        x, given, mask = _unpack(x, ctx.mask)
+        cell, dtype = self._cell, jnp.result_type(float_type(x), *jax.tree.leaves(params))
+        start = cell.start(jnp.zeros((len(x), cell.features), dtype))
+        if given:
+            start = _like(start, given[0], "an initial state")
 
         def step(before: Tree, inputs: Tree) -> tuple[Tree, Tree]:
             x, real = inputs
-            after, cache = self.cell.step(params, before, x)
-            after = _select(real, after, before)
-            return after, (before, cache if self.cell.has_backward else None, _output(after))
+            after, cache = cell.step(params, before, x)
+            after = _select(real, _like(before, after, "step to return (state, cache) with a state"), before)
+            return after, (_output(after), before, cache)
 
-        final, (states, caches, outputs) = jax.lax.scan(step, start, (x, mask), reverse=self.reverse)
+        x, real = masked(x, mask).astype(dtype).swapaxes(0, 1), None if mask is None else mask.T
+        final, (outputs, states, caches) = jax.lax.scan(step, start, (x, real), reverse=self.reverse)
         y = outputs.swapaxes(0, 1) if self.return_sequences else _output(final)
         y = {"output": y, "state": final} if self.return_state else y
-        return y, state, _Unrolled(states, x, caches, mask, given)
+        return y, state, (_Steps(states, x, caches, real), given)
 
-    def backward(self, params: Params, cache: _Unrolled, dy: Tree) -> tuple[Params, Tree]:
-        zeros = jax.tree.map(lambda states: jnp.zeros_like(states[0]), cache.states)
+    def backward(self, params: Params, cache: Any, dy: Tree) -> tuple[Params, Tree]:
+        if not self.has_backward:
+            return super().backward(params, cache, dy)
+        steps, given = cache
+        zeros = jax.tree.map(lambda states: jnp.zeros_like(states[0]), steps.state)
         dy, dfinal = (dy["output"], dy["state"]) if self.return_state else (dy, zeros)
-        if self.return_sequences:
-            dy = dy.swapaxes(0, 1)
-        else:
-            dy, dfinal = None, _add_to_output(dfinal, dy)
+        doutputs = dy.swapaxes(0, 1) if self.return_sequences else None
+        dfinal = dfinal if self.return_sequences else _add_to_output(dfinal, dy)
 
+        # Weight gradients are summed as the steps go: one large product at the end is slower on a CPU.
         def step(carry: Tree, inputs: Tree) -> tuple[Tree, Tree]:
-            (total, dafter), (*arguments, real, dy) = carry, inputs
-            dafter = _add_to_output(dafter, dy)
-            dparams, dbefore, dx = self.cell.backward(params, *arguments, _select(real, dafter, zeros))
+            (total, dafter), ((before, x, cache, real), doutput) = carry, inputs
+            dafter = _add_to_output(dafter, doutput)
+            dparams, dbefore, dx = self._cell.backward(params, before, x, cache, _select(real, dafter, zeros))
             return (add_trees(total, dparams), _select(real, dbefore, dafter)), dx
 
-        total = jax.tree.map(lambda p: jnp.zeros(p.shape, float_type(p)), params)
-        (total, dstart), dx = jax.lax.scan(step, (total, dfinal), (*cache[:4], dy), reverse=not self.reverse)
+        total = jax.tree.map(lambda p: jnp.zeros(p.shape, steps.x.dtype), params)
+        (total, dstart), dx = jax.lax.scan(step, (total, dfinal), (steps, doutputs), reverse=not self.reverse)
         dx = dx.swapaxes(0, 1)
-        return total, dx if cache.given is None else (dx, dstart)
+        return total, (dx, dstart) if given else dx
 
     def output_mask(self, mask: Any, x: Any, y: Tree) -> Tree:
-        mask = _inputs(x, mask)[2] if self.return_sequences else None
+        mask = _unpack(x, mask)[2] if self.return_sequences else None
         return {"output": mask, "state": None} if self.return_state else mask
+
+    @property
+    def has_backward(self) -> bool:
+        return super().has_backward and self._cell.has_backward
 
     @property
     def suited_initializer(self) -> Initializer:
         return initializers.glorot
 
-    def _start(self, zeros: Array, given: Tree) -> Tree:
-        start = self.cell.start(zeros)
-        if given is None:
-            return start
-        if jax.tree.map(jnp.shape, given) != jax.tree.map(jnp.shape, start):
-            raise ShapeError(f"expected an initial state of shape {describe(start)}, got {describe(given)}")
-        return jax.tree.map(lambda part, like: part.astype(like.dtype), given, start)
 
-
-def _inputs(x: Any, mask: Any) -> tuple[Sequences, Tree, Mask]:
-    given = None
+def _unpack(x: Any, mask: Any) -> tuple[Sequences, tuple[Tree, ...], Mask]:
+    """The sequences, a tuple that holds the initial state if there is one, and the sequences' mask."""
+    given = ()
     if isinstance(x, tuple) and len(x) == 2:
-        (x, given), mask = x, mask and mask[0]
+        x, given, mask = x[0], x[1:], mask and mask[0]
     require_sequences(x, mask)
     return x, given, mask
 
 
+def _like(model: Tree, state: Tree, what: str) -> Tree:
+    if jax.tree.map(jnp.shape, state) != jax.tree.map(jnp.shape, model):
+        raise ShapeError(f"expected {what} of shape {describe(model)}, got {describe(state)}")
+    return jax.tree.map(lambda like, part: part.astype(like.dtype), model, state)
+
+
 def _output(state: Tree) -> Array:
-    return state[0] if isinstance(state, tuple) else state
+    return jax.tree.leaves(state)[0]
 
 
-def _add_to_output(dstate: Tree, dy: Array | None) -> Tree:
-    return (add_trees(dstate[0], dy), *dstate[1:]) if isinstance(dstate, tuple) else add_trees(dstate, dy)
+def _add_to_output(dstate: Tree, doutput: Array | None) -> Tree:
+    (first, *rest), structure = jax.tree.flatten(dstate)
+    return structure.unflatten([add_trees(first, doutput), *rest])
 
 
 def _select(real: Bool[Array, " rows"] | None, a: Tree, b: Tree) -> Tree:
@@ -122,41 +132,62 @@ def _select(real: Bool[Array, " rows"] | None, a: Tree, b: Tree) -> Tree:
 
 @dataclass(frozen=True)
 class Recurrent(_Scan):
-    """A recurrent layer with a cell of your own."""
+    """A recurrent layer that runs a `Cell` of your own. Its inputs and options are those of `LSTM`."""
 
     cell: Cell
 
-
-@dataclass(frozen=True)
-class RNN(_Scan):
-    features: int
-
-    @property
-    def cell(self) -> Cell:
-        return RNNCell(self.features)
-
-
-@dataclass(frozen=True)
-class GRU(_Scan):
-    features: int
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.cell, Cell):
+            raise TypeError(f"Recurrent takes an instance of a subclass of jn.Cell, got {self.cell!r}")
 
     @property
-    def cell(self) -> Cell:
-        return GRUCell(self.features)
+    def _cell(self) -> Cell:
+        return self.cell
 
 
 @dataclass(frozen=True)
-class LSTM(_Scan):
+class _Standard(_Scan):
     features: int
+    _kind: ClassVar[type[Cell]]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_count(type(self).__name__, features=self.features)
 
     @property
-    def cell(self) -> Cell:
-        return LSTMCell(self.features)
+    def _cell(self) -> Cell:
+        return self._kind(self.features)
+
+
+@dataclass(frozen=True)
+class RNN(_Standard):
+    """The simple recurrent layer, whose state is its output. Its inputs and options are those of `LSTM`."""
+
+    _kind = RNNCell
+
+
+@dataclass(frozen=True)
+class GRU(_Standard):
+    """Gated recurrent units, whose state is their output. The inputs and options are those of `LSTM`."""
+
+    _kind = GRUCell
+
+
+@dataclass(frozen=True)
+class LSTM(_Standard):
+    """Long short-term memory over sequences `x`, or over `(x, state)` to go on from a state `(h, c)`.
+
+    It gives the last output or, with `return_sequences`, all of them. With `return_state` it gives a dict of
+    that `output` and the final `state`. With `reverse` it reads from the end.
+    """
+
+    _kind = LSTMCell
 
 
 @dataclass(frozen=True)
 class Bidirectional(Layer):
-    """A recurrent layer run `forward` and, with weights of its own, in `reverse`; the outputs are concatenated.
+    """A recurrent layer run `forward` and, with weights of its own, in `reverse`, with outputs side by side.
 
     Its state, in and out, is the pair of the two directions' states.
     """
@@ -166,49 +197,51 @@ class Bidirectional(Layer):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.layer, _Scan) or self.layer.reverse:
-            raise TypeError(
-                f"Bidirectional takes a forward recurrent layer such as jn.GRU(64), got {self.layer!r}"
-            )
+            raise TypeError(f"Bidirectional takes a forward layer such as jn.GRU(64), got {self.layer!r}")
 
     def init(self, key: PRNGKeyArray, x: Any) -> tuple[Params, State]:
-        return {name: layer.init(fold_name(key, name), x)[0] for name, layer in self._directions.items()}, {}
+        return {name: layer.init(fold_name(key, name), x)[0] for name, layer in self._directions}, {}
 
     def forward(self, params: Params, state: State, x: Any, ctx: Context) -> tuple[Tree, State, Tree]:
-        x, given, mask = _inputs(x, ctx.mask)
-        if given is not None and not (isinstance(given, tuple) and len(given) == 2):
-            raise ShapeError(
-                f"expected a pair of initial states, one for each direction, got {describe(given)}"
-            )
-        runs = [
-            layer.run(params[name], {}, (x, start), ctx.at(name, (mask, None)))
-            for (name, layer), start in zip(self._directions.items(), given or (None, None), strict=True)
-        ]
-        (ahead, back), caches = (run.y for run in runs), tuple(run.cache for run in runs)
-        if not self.layer.return_state:
-            return jnp.concatenate([ahead, back], -1), state, caches
-        y = jnp.concatenate([ahead["output"], back["output"]], -1)
-        return {"output": y, "state": (ahead["state"], back["state"])}, state, caches
+        sequences, given, _ = _unpack(x, ctx.mask)
+        if given and not (isinstance(given[0], tuple) and len(given[0]) == 2):
+            raise ShapeError(f"expected a pair of states, one for each direction, got {describe(given[0])}")
+        inputs = [(sequences, start) for start in given[0]] if given else [x, x]
+        ahead, back = (
+            layer.run(params[name], {}, own, ctx)
+            for (name, layer), own in zip(self._directions, inputs, strict=True)
+        )
+        if self.layer.return_state:
+            output = jnp.concatenate([ahead.y["output"], back.y["output"]], -1)
+            y = {"output": output, "state": (ahead.y["state"], back.y["state"])}
+        else:
+            y = jnp.concatenate([ahead.y, back.y], -1)
+        return y, state, (ahead.cache, back.cache)
 
-    def backward(self, params: Params, cache: Tree, dy: Tree) -> tuple[Params, Tree]:
+    def backward(self, params: Params, cache: Any, dy: Tree) -> tuple[Params, Tree]:
+        if not self.has_backward:
+            return super().backward(params, cache, dy)
         halves: list[Tree] = jnp.split(dy["output"] if self.layer.return_state else dy, 2, -1)
         if self.layer.return_state:
             halves = [{"output": d, "state": dstate} for d, dstate in zip(halves, dy["state"], strict=True)]
-        dparams, dinputs = {}, []
-        for (name, layer), own_cache, half in zip(self._directions.items(), cache, halves, strict=True):
-            dparams[name], dx = layer.backward(params[name], own_cache, half)
-            dinputs.append(dx)
-        ahead, back = dinputs
-        return dparams, (ahead[0] + back[0], (ahead[1], back[1])) if isinstance(
-            ahead, tuple
-        ) else ahead + back
+        (dforward, ahead), (dreverse, back) = (
+            layer.backward(params[name], own, half)
+            for (name, layer), own, half in zip(self._directions, cache, halves, strict=True)
+        )
+        dx = (ahead[0] + back[0], (ahead[1], back[1])) if isinstance(ahead, tuple) else ahead + back
+        return {"forward": dforward, "reverse": dreverse}, dx
 
     def output_mask(self, mask: Any, x: Any, y: Tree) -> Tree:
         return self.layer.output_mask(mask, x, y)
+
+    @property
+    def has_backward(self) -> bool:
+        return super().has_backward and self.layer.has_backward
 
     @property
     def suited_initializer(self) -> Initializer:
         return self.layer.suited_initializer
 
     @property
-    def _directions(self) -> dict[str, _Scan]:
-        return {"forward": self.layer, "reverse": dataclasses.replace(self.layer, reverse=True)}
+    def _directions(self) -> tuple[tuple[str, _Scan], ...]:
+        return ("forward", self.layer), ("reverse", replace(self.layer, reverse=True))

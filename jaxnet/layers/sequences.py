@@ -12,12 +12,11 @@ Mask = Bool[Array, "rows positions"] | None
 
 
 def require_sequences(x: Any, mask: Mask = None) -> None:
-    if getattr(x, "ndim", 0) != 3 or not x.shape[1]:
-        mend = (
-            ". Embed ids first, use x[..., None] for one feature, or give an earlier layer return_sequences=True"
-            if getattr(x, "ndim", 0) == 2
-            else ""
+    rank = getattr(x, "ndim", 0)
+    if rank != 3 or not x.shape[1]:
+        mend = ". Embed ids, use x[..., None] for one feature, or give the layer before return_sequences=True"
+        raise ShapeError(
+            f"expected a shape (rows, positions, features), got {describe(x)}{mend if rank == 2 else ''}"
         )
-        raise ShapeError(f"expected sequences of shape (rows, positions, features), got {describe(x)}{mend}")
     if mask is not None and mask.shape != x.shape[:2]:
         raise ShapeError(f"expected a (rows, positions) mask for sequences {x.shape}, got {mask.shape}")
