@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import assert_close
 from jax.flatten_util import ravel_pytree
 
 import jaxnet as jn
@@ -14,18 +15,6 @@ from jaxnet.core.arrays import as_jax, floats
 from jaxnet.core.layer import as_mask
 
 every_case = pytest.mark.parametrize("case", catalogue.CASES.values(), ids=catalogue.CASES)
-
-
-@pytest.fixture
-def float64():
-    with jax.enable_x64(True):
-        yield
-
-
-def assert_close(actual, expected, tolerance=1e-10):
-    chex.assert_trees_all_equal_shapes(actual, expected)
-    chex.assert_tree_all_finite(actual)
-    chex.assert_trees_all_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
 def test_every_exported_layer_is_in_the_catalogue():
@@ -87,7 +76,17 @@ def test_transformations(case, float64):
 
     step = 1e-6
     jitted, value, values, slopes, curvature = jax.device_get(transformed(np.array([-step, 0, step])))
-    assert_close(jitted, apply(start))
-    assert_close(values[1], value)
+    assert_close(jitted, apply(start), 1e-10)
+    assert_close(values[1], value, 1e-10)
     assert_close(slopes[1], (values[2] - values[0]) / (2 * step), 1e-5)
     assert_close(curvature, (slopes[2] - slopes[0]) / (2 * step), 1e-5)
+
+
+@every_case
+def test_saving_round_trips(case, tmp_path):
+    params, state = case.layer.init(jax.random.key(0), case.x)
+    jn.save(tmp_path / "model", jn.Model(case.layer, params, state))
+    loaded = jn.load(tmp_path / "model", custom=case.custom)
+    assert loaded.net == case.layer
+    assert hash(loaded.net) == hash(case.layer)
+    chex.assert_trees_all_equal((loaded.params, loaded.state), (params, state), strict=True)

@@ -49,7 +49,7 @@ def replace(model: Model, path: str, layer: Layer, x: Tree, *, seed: int = 0) ->
     for place, node in walk.nodes(model.net):
         if node.shares and place in paths.ancestors(path):
             raise ValueError(
-                f"'{place}' shares the weights of '{node.shares}'. Replace that node, or cut the model before it"
+                f"'{place}' shares the weights of '{node.shares}'. Replace that node, or cut the model"
             )
     net = walk.rewrite(model.net, lambda place, old: layer if place == path else old)
     fresh = net.init(jax.random.key(seed), x)

@@ -48,6 +48,7 @@ CASES = {
     "rms norm": Case(jn.RMSNorm(), sequences),
     "group norm": Case(jn.GroupNorm(2), normal(2, 3, 2, 6)),
     "group norm padded": Case(jn.GroupNorm(2), sequences, mask),
+    "standardize": Case(jn.Standardize(np.array([1.0, 2, 3]), 2), rows),
     "flatten": Case(jn.Flatten(), sequences, mask),
     "reshape": Case(jn.Reshape([2, -1]), sequences),
     "add": Case(jn.Add(), (*pair, normal(3, 1, 4))),
@@ -56,7 +57,7 @@ CASES = {
     "concatenate in time": Case(jn.Concatenate(1), pair, (mask, None)),
     "inner product": Case(jn.InnerProduct(), (sequences, normal(3, 1, 4))),
     "matmul": Case(jn.MatMul(), (normal(3, 2, 5), sequences), (None, mask)),
-    "function": Case(jn.Function(wave, wave_parameters), rows),
+    "function": Case(jn.Function(wave, wave_parameters), rows, custom=(wave, wave_parameters)),
     "remat": Case(
         jn.Remat(jn.Sequential(jn.Dense(3), jn.BatchNorm(), jn.Dropout(0.3), jn.GELU())), sequences, mask
     ),

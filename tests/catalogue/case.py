@@ -8,6 +8,7 @@ class Case(NamedTuple):
     layer: Any
     x: Any
     mask: Any = None
+    custom: tuple = ()
 
 
 def normal(*shape, seed=0):
