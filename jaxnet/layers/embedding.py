@@ -43,7 +43,7 @@ class Embedding(Layer):
         x = x.astype(int)
         # Indexing would count a negative id from the end and wrap a huge one, so both go just past the table.
         rows = jnp.where((x >= 0) & (x < self.ids), x, self.ids)
-        y = params["w"].at[rows].get(mode="fill", fill_value=jnp.nan)
+        y = jnp.take(params["w"], rows, axis=0, mode="fill", fill_value=jnp.nan)
         return masked(y.astype(float_type(y)), ctx.mask), state, (rows, ctx.mask)
 
     def backward(self, params: Params, cache: Any, dy: Vectors) -> tuple[Params, None]:

@@ -46,7 +46,7 @@ class LearnedPositions(Layer):
                 f"expected at most {self.max_length} positions, padding included, got shape {x.shape}. "
                 "Raise max_length, or cut the sequences"
             )
-        return _with_codes(x, params["w"].astype(float_type(params["w"])), ctx.mask), state, ctx.mask
+        return _with_codes(x, jnp.asarray(params["w"], float_type(params["w"])), ctx.mask), state, ctx.mask
 
     def backward(self, params: Params, cache: Mask, dy: Sequences) -> tuple[Params, Sequences]:
         dw = jnp.zeros(params["w"].shape, dy.dtype)
