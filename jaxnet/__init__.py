@@ -12,6 +12,8 @@ from jaxnet.gradients.check import check_gradients
 from jaxnet.gradients.objective import Batch, value_and_grad
 from jaxnet.io.archive import FileError
 from jaxnet.io.model_file import load, save
+from jaxnet.io.pretrained import pretrained_resnet
+from jaxnet.io.pytorch import load_pytorch
 from jaxnet.layers.activations import GELU, LeakyReLU, PReLU, ReLU, Sigmoid, SiLU, Softmax, Tanh
 from jaxnet.layers.attention import Attention
 from jaxnet.layers.cells import Cell
@@ -109,8 +111,10 @@ __all__ = [
     "fit_many",
     "initializers",
     "load",
+    "load_pytorch",
     "losses",
     "metrics",
+    "pretrained_resnet",
     "replace",
     "save",
     "value_and_grad",

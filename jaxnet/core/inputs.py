@@ -1,5 +1,6 @@
 """Users' arrays, checked on the host before anything is compiled."""
 
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any
@@ -63,8 +64,15 @@ def count_rows(**trees: Tree) -> int:
 
 
 def blocks(array: np.ndarray) -> Iterator[slice]:
-    step = max(1, _BLOCK_VALUES * len(array) // array.size)
+    step = max(1, _BLOCK_VALUES * len(array) // max(array.size, 1))
     return (slice(start, start + step) for start in range(0, len(array), step))
+
+
+def checksum(array: np.ndarray) -> int:
+    total, array = 0, np.atleast_1d(array)
+    for rows in blocks(array):
+        total = zlib.crc32(array[rows].tobytes(), total)
+    return total
 
 
 def refuse(array: np.ndarray, name: str, rule: Rule, reason: str, used: np.ndarray | None = None) -> None:

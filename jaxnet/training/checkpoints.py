@@ -37,7 +37,7 @@ class Checkpoint:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             archive.remove_partial(self.path)
         if not self.path.exists():
-            return carry, ledger
+            return self._placed(carry), ledger
         saved = archive.read(self.path, ("params", "state", "optimizer", "ledger", "identity"))
         found, structure = differences(saved["identity"], self.identity), jax.tree.structure(carry.optimizer)
         if not found and [a.shape for a in saved["optimizer"]] != [
@@ -55,7 +55,11 @@ class Checkpoint:
             )
         self._saved_step = ledger.step
         carry = Carry(saved["params"], saved["state"], structure.unflatten(saved["optimizer"]))
-        return place(carry, self.group.plan.data.devices), ledger
+        return self._placed(carry), ledger
+
+    def _placed(self, carry: Carry) -> Carry:
+        """Placing also checks that all processes start from the same carry."""
+        return place(carry, self.group.plan.data.devices)
 
     @property
     def due(self) -> bool:

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxnet.core.errors import require_count
+from jaxnet.core.errors import DataError, require_count
+from jaxnet.core.inputs import checksum
 from jaxnet.core.paths import Tree
 
 DeviceChoice = Literal["all"] | int | Sequence[Any] | None
@@ -32,6 +33,14 @@ class Devices:
         return jax.lax.with_sharding_constraint(tree, NamedSharding(self.mesh, PartitionSpec("split")))
 
     def place(self, tree: Tree) -> Tree:
+        """A copy on every device. Each process supplies its own, so they are compared."""
+        if not self.whole.is_fully_addressable:
+            sums = self.gather([checksum(np.asarray(leaf)) for leaf in jax.tree.leaves(tree)] or [0])
+            if (sums != sums[0]).any():
+                raise DataError(
+                    "the processes differ. Give each the same data, whole and in the same order, "
+                    "and the same network, seed and checkpoint folder: fit shares out the rows"
+                )
         return jax.tree.map(
             lambda a: jax.make_array_from_callback(a.shape, self.whole, lambda _: np.asarray(a)), tree
         )

@@ -54,6 +54,8 @@ def _of(value: Any) -> Hashable:
     if hasattr(value, "__array__") and not isinstance(value, type):
         array = np.asarray(value)
         return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+    if isinstance(value, float):
+        return float(value).hex()  # NaN would not equal itself
     return value if type(value).__hash__ else object()
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet.core import paths, walk
-from jaxnet.core.inputs import blocks, labelled
+from jaxnet.core.inputs import checksum, labelled
 from jaxnet.core.layer import Params, unwrap
+from jaxnet.core.model import Model
 from jaxnet.core.paths import Tree
 from jaxnet.training.data import Examples
 from jaxnet.training.group import Group
@@ -53,6 +53,9 @@ def identify(group: Group) -> dict[str, Any]:
             for name, array in labelled(tree, f"the data in {prefix}{field}").items():
                 # A source may shuffle, so its first batch tells nothing but the kind of rows.
                 found[name] = f"batches of {array.dtype}" if data.stream and not prefix else _digest(array)
+    if isinstance(first.start, Model):
+        sums = np.array([checksum(np.asarray(leaf)) for leaf in jax.tree.leaves(first.start)], np.uint32)
+        found["the model to start from"] = f"one with checksum {checksum(sums):08x}"
     found["bootstrap"] = _text(first.resampled)
     found["validation"] = _text(plan.options.fraction or plan.validates)
     found["penalty"] = _text(plan.step.objective.penalty)
@@ -96,10 +99,7 @@ def _text(value: Any) -> str:
 
 
 def _digest(array: np.ndarray) -> str:
-    checksum = 0
-    for rows in blocks(array):
-        checksum = zlib.crc32(array[rows].tobytes(), checksum)
-    return f"{array.dtype}{list(array.shape)} with checksum {checksum:08x}"
+    return f"{array.dtype}{list(array.shape)} with checksum {checksum(array):08x}"
 
 
 def _behaviour(step: Step, params: Params) -> np.ndarray:
@@ -121,8 +121,9 @@ def _behaviour(step: Step, params: Params) -> np.ndarray:
                 optimizer,
             )
             grads = jax.tree.map(lambda g: g * 100.0 ** (index % 4 - 2), pattern(index))
+            weights = jax.tree.map(lambda p: p * 1e4 * (index % 3 == 0), pattern(0))  # so that decay shows
             updates, optimizer = step.updates(
-                pattern(0), optimizer, grads, jnp.ones(()), lambda p: jax.tree.leaves(p)[0].sum()
+                weights, optimizer, grads, jnp.ones(()), lambda p: jax.tree.leaves(p)[0].sum()
             )
             return optimizer, jnp.stack([jnp.abs(u).mean() for u in jax.tree.leaves(updates)])
 

@@ -79,26 +79,31 @@ class Loop:
         )
         recent: list[Stretch] = []
         upcoming: Chunk | None = None
+
+        def fetch(step: int, epochs: int) -> Chunk:
+            chunk = feed.next(*self._room(step, epochs, pace))
+            return chunk if self.data.resident else chunk._replace(data=place(chunk.data, self.data.devices))
+
         while (ledger := self.done[1]).epochs < plan.epochs and ledger.active:
             if self.control.interrupted.is_set():
                 return "interrupted"
             started = time.monotonic()
-            chunk = upcoming or feed.next(*self._room(ledger.step, ledger.epochs, pace))
+            chunk = upcoming or fetch(ledger.step, ledger.epochs)
             recent = [*recent[-1:], Stretch(self.done[0], chunk)]
             carry, log = plan.program.advance(self.done[0], self.group.traits, chunk, self._held)
             step, epochs = ledger.step + chunk.steps, ledger.epochs + len(chunk.ends)
             due = [c for c in self.options.callbacks if _is_due(c, chunk, epochs)]
-            # A callback may change the source, so nothing is fetched past one.
-            upcoming = (
-                feed.next(*self._room(step, epochs, pace)) if epochs < plan.epochs and not due else None
-            )
-            jax.block_until_ready(log)
-            seconds = min(_CHUNK_SECONDS, max(deadline - time.monotonic(), 0))
-            measured = int(chunk.steps * seconds / (time.monotonic() - started + 1e-6))
+            try:
+                # A callback may change the source, so nothing is fetched past one.
+                upcoming = fetch(step, epochs) if epochs < plan.epochs and not due else None
+            finally:  # even if the source fails, the steps in flight are kept
+                jax.block_until_ready(log)
+                seconds = time.monotonic() - started
+                self.done = carry, self._booked(carry, log, recent)
+            measured = int(chunk.steps * min(_CHUNK_SECONDS, deadline - time.monotonic()) / (seconds + 1e-6))
             pace = max(
                 measured, 1 if len(recent) > 1 else pace
             )  # the first chunk's time may include compiling
-            self.done = carry, self._booked(carry, log, recent)
             self._show()
             pace, late, save, told = self._agreed(pace, time.monotonic() >= deadline, self._called_back(due))
             if save and self.checkpoint:

@@ -1,0 +1,126 @@
+import os
+import resource
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import optax
+import pytest
+from helpers import CE, assert_close, assert_same_run, blobs, initial, noisy_net
+
+import jaxnet as jn
+
+X, Y = blobs()
+
+
+def train(folder, fit=jn.fit, **changes):
+    arguments = {
+        "net": noisy_net(),
+        "x": X,
+        "y": Y,
+        "loss": CE,
+        "optimizer": optax.adam(optax.cosine_decay_schedule(0.05, 100)),
+        "batch_size": 16,
+        "validation": 0.3,
+        "patience": 4,
+        "epochs": 6,
+    }
+    return fit(checkpoint=folder, **arguments | changes)
+
+
+def test_three_epochs_in_another_process_and_three_more_equal_six(tmp_path):
+    script = f"import test_checkpoints; test_checkpoints.train({str(tmp_path)!r}, epochs=3)"
+    subprocess.run(
+        [sys.executable, "-c", script], check=True, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    )
+    seen = []
+    assert_same_run(train(tmp_path, callbacks=[seen.append]), train(None))
+    assert [run.epochs for run in seen] == [4, 5, 6]
+    assert_close(jn.load(tmp_path / "checkpoint.safetensors").params, seen[-1].model.params, 0)
+
+
+def test_stopping_in_mid_epoch_again_and_again_changes_nothing(tmp_path):
+    whole = train(None, epochs=100, optimizer=None)
+    while (
+        run := train(tmp_path, epochs=100, optimizer=None, callbacks=[jn.Every(lambda run: True, steps=27)])
+    ).stopped == "callback":
+        pass
+    assert (whole.stopped, whole.steps > 27) == ("patience", True)
+    assert_same_run(run, whole)
+    assert_same_run(train(tmp_path, epochs=100, optimizer=None), whole)
+
+
+def test_a_sweep_and_a_stream_resume(tmp_path):
+    sweep = {"fit": jn.fit_many, "seeds": range(3), "group_size": 2}
+    train(tmp_path / "sweep", epochs=3, **sweep)
+    for resumed, whole in zip(
+        train(tmp_path / "sweep", epochs=30, **sweep), train(None, epochs=30, **sweep), strict=True
+    ):
+        assert_same_run(resumed, whole)
+    stream = {"x": [(X[:40], Y[:40]), (X[40:80], Y[40:80])], "y": None, "validation": None}
+    train(tmp_path / "stream", epochs=3, **stream)
+    assert_same_run(train(tmp_path / "stream", **stream), train(None, **stream))
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory):
+    train(folder := tmp_path_factory.mktemp("started"), epochs=3)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            {"net": jn.Sequential(jn.Dense(9, bias=False), *[n.layer for n in noisy_net().nodes[1:]])},
+            "'dense_0' was Dense.features=8.*now Dense.features=9",
+        ),
+        ({"optimizer": optax.adam(optax.cosine_decay_schedule(0.05, 110))}, "optimizer makes other updates"),
+        ({"optimizer": optax.adam(optax.cosine_decay_schedule(0.05, 100), b2=0.99)}, "optimizer"),
+        ({"optimizer": optax.adamw(optax.cosine_decay_schedule(0.05, 100))}, "optimizer"),
+        ({"optimizer": optax.sgd(0.1)}, "optimizer"),
+        ({"net": initial(noisy_net(), X, seed=1)}, "the model to start from"),
+        ({"x": X[::-1]}, "the data in x was"),
+        ({"y": np.roll(Y, 1)}, "the data in y was"),
+        ({"batch_size": 8}, "batch_size was 16 and is now 8"),
+        ({"seed": 1}, "seed"),
+        ({"loss": jn.losses.CrossEntropy(0.1)}, "loss was"),
+        ({"epochs": 2}, "past epochs=2"),
+    ],
+)
+def test_another_run_is_refused(started, change, message):
+    before = (started / "checkpoint.safetensors").read_bytes()
+    with pytest.raises(ValueError, match=f"cannot resume.*{message}"):
+        train(started, **change)
+    assert (started / "checkpoint.safetensors").read_bytes() == before
+
+
+def test_a_disk_that_fills_during_a_save_loses_nothing(tmp_path):
+    train(tmp_path, epochs=3)
+    whole, limits = train(None), resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    try:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+        with pytest.raises(OSError, match="nothing was changed") as caught:
+            train(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert caught.value.run.epochs > 3
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint.safetensors"]
+    assert_same_run(train(tmp_path), whole)
+
+
+def test_format_1_files_open_and_resume(tmp_path):
+    """These files stay as they are for as long as format 1 is read."""
+    fixtures = Path(__file__).parent / "fixtures"
+    for name in "model", "ensemble":
+        assert_close(
+            jn.load(fixtures / f"{name}.safetensors")(X[:5]), np.load(fixtures / "outputs.npz")[name]
+        )
+    (tmp_path / "checkpoint.safetensors").write_bytes((fixtures / "checkpoint.safetensors").read_bytes())
+    resumed = train(tmp_path)
+    assert resumed.epochs == 6
+    assert_close(resumed.history["loss"][:3], np.load(fixtures / "outputs.npz")["history"], 0)
