@@ -2,9 +2,11 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -13,7 +15,17 @@ from jaxtyping import Array, Bool, Float
 from jaxnet.core.arrays import float_type, leading, masked
 from jaxnet.core.layer import Context, Layer, Params, State
 from jaxnet.layers.activations import ReLU
-from jaxnet.layers.windows import Grid, Image, Mask, Padding, Sizes, Windows, positions_of, read_windows
+from jaxnet.layers.windows import (
+    Grid,
+    Image,
+    Mask,
+    Padding,
+    Sizes,
+    Stack,
+    Windows,
+    positions_of,
+    read_windows,
+)
 
 Pooled = Float[Array, "rows channels"]
 
@@ -22,6 +34,16 @@ def _real(x: Image, mask: Mask) -> Image:
     """One channel that is 1 at real positions. Without a mask, one row serves for all."""
     ones = jnp.ones((1, *x.shape[1:-1], 1), float_type(x))
     return ones if mask is None else masked(jnp.repeat(ones, len(x), 0), mask)
+
+
+def _overlay(grid: Grid, tap: Callable[..., Image], *arrays: Image) -> Image:
+    """The overlay of `tap(index, *arrays)` for every place in the window."""
+    count = math.prod(grid.window)
+    if grid.is_long:
+        return grid.overlay_stacked(
+            jax.vmap(lambda index: tap(index, *arrays), out_axes=-2)(jnp.arange(count))
+        )
+    return grid.overlay([tap(index, *arrays) for index in range(count)])
 
 
 @dataclass(frozen=True)
@@ -54,7 +76,9 @@ class _Pool(Layer):
     def _sum(self, x: Image, mask: Mask) -> Image:
         stages, total = self._stages(x, mask), self.windows.aligned(x.astype(float_type(x)), mask)
         for grid in stages:
-            total = functools.reduce(jnp.add, grid.taps(total))
+            total = (
+                grid.stacked(total).sum(-2) if grid.is_long else functools.reduce(jnp.add, grid.taps(total))
+            )
         return total
 
 
@@ -71,7 +95,9 @@ class MaxPool(_Pool):
         stages, winners = self._stages(x, ctx.mask), []
         y = self.windows.aligned(x.astype(float_type(x)), ctx.mask, -np.inf)
         for grid in stages:
-            y, winner = _first_largest(grid.taps(y, -np.inf))
+            y, winner = (
+                _largest(grid.stacked(y, -np.inf)) if grid.is_long else _largest_tap(grid.taps(y, -np.inf))
+            )
             winners.append(winner)
         if ctx.mask is not None:
             y = jnp.where(self._sum(_real(x, ctx.mask), ctx.mask) > 0, y, 0)
@@ -80,7 +106,7 @@ class MaxPool(_Pool):
     def backward(self, params: Params, cache: Any, dy: Image) -> tuple[Params, Image]:
         x, mask, winners = cache
         for grid, winner in zip(reversed(self._stages(x, mask)), reversed(winners), strict=True):
-            dy = grid.overlay([jnp.where(winner == index, dy, 0) for index in range(math.prod(grid.window))])
+            dy = _overlay(grid, lambda tap, dy, winner: jnp.where(winner == tap, dy, 0), dy, winner)
         return {}, self.windows.unaligned(dy, mask)
 
     def rearranged(self, earlier: Layer) -> tuple[Layer, Layer] | None:
@@ -88,8 +114,14 @@ class MaxPool(_Pool):
         return (self, earlier) if type(earlier) is ReLU else None
 
 
-def _first_largest(taps: list[Image]) -> tuple[Image, Image]:
-    """The maximum and which tap holds it. `jnp.maximum` would split the gradient of a tie."""
+def _largest(stack: Stack) -> tuple[Image, Image]:
+    """The maximum over the axis before the channels, and its first place there."""
+    winner = stack.argmax(-2, keepdims=True)
+    return jnp.take_along_axis(stack, winner, -2)[..., 0, :], winner[..., 0, :]
+
+
+def _largest_tap(taps: list[Image]) -> tuple[Image, Image]:
+    """`_largest` for a few separate taps, which is faster. `jnp.maximum` would split a tie's gradient."""
     best, winner = taps[0], jnp.zeros(taps[0].shape, np.min_scalar_type(len(taps)))
     for index, tap in enumerate(taps[1:], 1):
         wins = (tap > best) | jnp.isnan(tap)
@@ -111,13 +143,13 @@ class AveragePool(_Pool):
         x, mask, count = cache
         dx = dy / count
         for grid in reversed(self._stages(x, mask)):
-            dx = grid.overlay([dx] * math.prod(grid.window))
+            dx = _overlay(grid, lambda _, dx: dx, dx)
         return {}, self.windows.unaligned(dx, mask)
 
 
 class _GlobalPool(Layer):
-    def output_mask(self, mask: Bool[Array, "rows ..."], x: Image, y: Pooled) -> Mask:
-        return mask if mask.ndim == 1 else None
+    def output_mask(self, mask: Bool[Array, "rows ..."], x: Image, y: Pooled) -> None:
+        return None
 
     def _flat(self, x: Image) -> Float[Array, "rows positions channels"]:
         return x.reshape(len(x), -1, x.shape[-1]).astype(float_type(x))
@@ -144,9 +176,11 @@ class GlobalMaxPool(_GlobalPool):
     def forward(self, params: Params, state: State, x: Image, ctx: Context) -> tuple[Pooled, State, Any]:
         positions_of(x, ctx.mask)
         rivals = self._flat(x if ctx.mask is None else jnp.where(leading(ctx.mask, x), x, -np.inf))
-        won = jnp.arange(rivals.shape[1])[None, :, None] == rivals.argmax(1, keepdims=True)
-        return jnp.where(won, self._flat(masked(x, ctx.mask)), 0).sum(1), state, (x, ctx.mask, won)
+        y, winner = _largest(rivals)
+        y = y if ctx.mask is None else masked(y, ctx.mask.reshape(len(x), -1).any(1))
+        return y, state, (x, ctx.mask, winner)
 
     def backward(self, params: Params, cache: Any, dy: Pooled) -> tuple[Params, Image]:
-        x, mask, won = cache
+        x, mask, winner = cache
+        won = jnp.arange(math.prod(x.shape[1:-1]))[None, :, None] == winner[:, None]
         return {}, masked(jnp.where(won, dy[:, None], 0).reshape(x.shape), mask)

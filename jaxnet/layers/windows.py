@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -19,11 +18,13 @@ Sizes = tuple[int, ...]
 Pads = tuple[tuple[int, int], ...]
 Padding = str | int | tuple[int | tuple[int, int], ...]
 Image = Shaped[Array, "rows *positions channels"]
+Stack = Shaped[Array, "rows *positions taps channels"]
 Mask = Bool[Array, "rows ..."] | None
 
 Kernel = Float[Array, "*window inputs outputs"]
 
 _NAMED = ("same", "valid", "causal")
+_MOST_TAPS = 11
 
 
 class Grid(NamedTuple):
@@ -86,16 +87,44 @@ class Grid(NamedTuple):
             inputs = grids[-1].outputs
         return grids
 
+    @property
+    def is_long(self) -> bool:
+        """Whether the taps are too many to compile one by one."""
+        return max(self.window) > _MOST_TAPS
+
+    def stacked(self, x: Image, fill: float = 0) -> Stack:
+        """The taps of one of the grids from `by_axis`, as a single array."""
+        if not self.is_long:
+            return jnp.stack(self.taps(x, fill), -2)
+        axis, sources = self._sources()
+        return jnp.moveaxis(jnp.take(_pad(x, self.pads, fill), sources, axis, mode="clip"), axis + 1, -2)
+
+    def overlay_stacked(self, stack: Stack) -> Image:
+        """The backward pass of `stacked`."""
+        if not self.is_long:
+            return self.overlay(jnp.unstack(stack, axis=-2))
+        axis, sources = self._sources()
+        padded = np.add(self.inputs, np.sum(self.pads, 1))
+        x = jnp.zeros((len(stack), *padded, stack.shape[-1]), stack.dtype)
+        x = x.at[*[slice(None)] * axis, sources].add(jnp.moveaxis(stack, -2, axis + 1))
+        return _pad(x, [(-before, -after) for before, after in self.pads])
+
+    def _sources(self) -> tuple[int, Int[Array, "windows taps"]]:
+        """The array's axis on which the window slides, and the padded positions that it covers."""
+        axis = self.window.index(max(self.window))
+        starts = jnp.arange(self.outputs[axis]) * self.stride[axis]
+        return axis + 1, starts[:, None] + jnp.arange(self.window[axis])[None] * self.dilation[axis]
+
     def patches(self, x: Image) -> Image:
         """Each window's values as the channels of one position, in the order (*window, channels)."""
         for grid in self.by_axis():
-            x = lax.collapse(jnp.stack(grid.taps(x), -2), -2)
+            x = lax.collapse(grid.stacked(x), -2)
         return x
 
     def overlay_patches(self, patches: Image) -> Image:
         """The backward pass of `patches`."""
         for grid in reversed(self.by_axis()):
-            patches = grid.overlay(jnp.split(patches, math.prod(grid.window), -1))
+            patches = grid.overlay_stacked(patches.reshape(*patches.shape[:-1], max(grid.window), -1))
         return patches
 
 
@@ -193,7 +222,7 @@ def _along(values: Shaped[Array, "rows size"], axis: int, ndim: int) -> Shaped[A
 
 def span(mask: Bool[Array, "rows ..."], axis: int) -> tuple[Int[Array, " rows"], Int[Array, " rows"]]:
     """Each row's first real position on an axis, and its length from there to the last."""
-    real = mask.any([other for other in range(1, mask.ndim) if other != axis + 1])
+    real = mask.any(tuple(other for other in range(1, mask.ndim) if other != axis + 1))
     start, end = real.argmax(1), real.shape[1] - real[:, ::-1].argmax(1)
     return start, (end - start) * real.any(1)
 

@@ -8,8 +8,9 @@ from jaxnet.core.device import on_cpu
 from jaxnet.core.layer import Layer, Params, State, is_builtin
 from jaxnet.layers.convolution import Conv, ConvTranspose
 
-_CACHE_BYTES = 48e6  # of `Cost`, which also counts values that the compiler never stores
-_FEWEST_ROWS = 4
+# In the forward pass of a piece, which has overheads: it starts threads, and reads and sums all weights.
+_LEAST_FLOPS = 1.2e8
+_LEAST_FLOPS_PER_WEIGHT = 300
 
 
 def pieces(net: Layer, params: Params, state: State, cost: Cost, batch_size: int) -> int:
@@ -23,8 +24,8 @@ def pieces(net: Layer, params: Params, state: State, cost: Cost, batch_size: int
     independent = not state and all(is_builtin(layer) and layer.has_backward for layer in layers)
     if not (on_cpu() and independent and any(isinstance(layer, Conv | ConvTranspose) for layer in layers)):
         return 1
-    # Every piece reads all the weights and writes their gradients, which must stay a small part of its work.
-    weights = sum(array.nbytes for array in jax.tree.leaves(params))
-    rows = max(max(_CACHE_BYTES, 8 * weights) / cost.bytes, _FEWEST_ROWS)
-    counts = [count for count in range(1, batch_size + 1) if batch_size % count == 0]
-    return max((count for count in counts if batch_size / count > rows / 2), default=1)
+    weights = sum(array.size for array in jax.tree.leaves(params))
+    most = batch_size * cost.flops / max(_LEAST_FLOPS, _LEAST_FLOPS_PER_WEIGHT * weights)
+    return max(
+        (count for count in range(1, int(min(most, batch_size)) + 1) if batch_size % count == 0), default=1
+    )

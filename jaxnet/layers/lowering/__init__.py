@@ -59,7 +59,7 @@ def lower(grid: Grid, rows: int, w: Kernel, groups: int) -> Lowering:
     if not on_cpu():
         return Lowering(native, 1, grid, groups)
     *_, inputs, outputs = w.shape
-    if inputs == 1 and groups > 1:
+    if inputs == 1 and groups > 1 and math.prod(grid.window) <= depthwise.MOST_TAPS:
         return Lowering(depthwise, 1, grid, groups)
     if not isinstance(rows, int):  # an export for any number of rows
         return Lowering(patches, 1, grid, groups)

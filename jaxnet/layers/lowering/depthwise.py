@@ -6,6 +6,8 @@ from jax import lax
 from jaxnet.core.arrays import float_type, sum_leading, trailing
 from jaxnet.layers.windows import Grid, Image, Kernel
 
+MOST_TAPS = 49  # each is compiled by itself
+
 
 def convolve(x: Image, w: Kernel, grid: Grid, groups: int) -> Image:
     pairs = zip(_taps(x, grid, w.shape[-1] // groups), lax.collapse(w, 0, -1), strict=True)
