@@ -16,8 +16,6 @@ import jaxnet as jn
 from jaxnet.core import paths, walk
 from jaxnet.core.cost import row_cost
 from jaxnet.core.simplify import simplify
-from jaxnet.io.pretrained import pretrained_resnet
-from jaxnet.io.pytorch import load_pytorch
 from jaxnet.layers import lowering
 from jaxnet.training.pieces import pieces
 
@@ -192,6 +190,14 @@ def test_every_lowering_equals_xla(layer, shape, method, monkeypatch):
         assert results[0].dtype == results[2][1].dtype == np.float32
 
 
+def test_the_number_of_rows_may_be_symbolic():
+    net = jn.Sequential(jn.Conv(8, (3, 3)), jn.MaxPool((2, 2)), jn.GlobalAveragePool())
+    x = np.float32(normal(3, 4, 4, 8))
+    model = jn.Model(net, *net.init(KEY, x))
+    any_rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 4, 4, 8"), x.dtype)
+    assert_close(jax.export.export(jax.jit(lambda x: model(x)))(any_rows).call(x), model(x))
+
+
 def small_cnn(*between):
     return jn.Sequential(
         jn.Conv(8, (3, 3)), *between, jn.ReLU(), jn.MaxPool((2, 2)), jn.Flatten(), jn.Dense(3)
@@ -308,7 +314,7 @@ def linear(*names):
 )
 def test_modules_of_equal_shape_are_paired(net, names, order, state_dict):
     path, tensors = state_dict(**dict.fromkeys(order, (2, 2)))
-    params = paths.flatten(load_pytorch(net, path, normal(1, 2), names=names).params)
+    params = paths.flatten(jn.load_pytorch(net, path, normal(1, 2), names=names).params)
     for node, module in zip(net.nodes, order, strict=True):
         np.testing.assert_array_equal(params[f"{node.name}/w"], tensors[f"{module}.weight"].T)
 
@@ -317,7 +323,7 @@ def test_everything_that_does_not_match_is_listed(state_dict):
     path, _ = state_dict(up=(2, 2), down=(2, 2), extra=(5, 2), slope=(4,))
     net = jn.Sequential(linear("a", "b"), jn.Dense(3), jn.PReLU(), jn.LocallyConnected(1, (1,)))
     with pytest.raises(ValueError, match="does not match") as error:
-        load_pytorch(net, path, normal(1, 2, 2), names={"dense": "extra2"})
+        jn.load_pytorch(net, path, normal(1, 2, 2), names={"dense": "extra2"})
     for part in (
         "order of the modules ['down', 'up'] is not known",
         "node 'dense_0' needs bias (3,), weight (3, 2)",
@@ -332,17 +338,17 @@ def test_everything_that_does_not_match_is_listed(state_dict):
 def test_a_flattened_image_is_not_followed_blindly(state_dict):
     net = jn.Sequential(jn.Flatten(), jn.Function(jnp.fliplr), linear("a"))
     with pytest.raises(jn.ShapeError, match=r"'function_0'.*flattened image"):
-        load_pytorch(net, state_dict(a=(2, 8))[0], normal(1, 2, 2, 2))
+        jn.load_pytorch(net, state_dict(a=(2, 8))[0], normal(1, 2, 2, 2))
 
 
 def test_files_and_downloads_that_cannot_be_read(tmp_path, monkeypatch):
     (tmp_path / "weights.pt").write_bytes(b"PK\x03\x04 not safetensors")
     with pytest.raises(ValueError, match="not a safetensors file"):
-        load_pytorch(linear("a"), tmp_path / "weights.pt", normal(1, 2))
+        jn.load_pytorch(linear("a"), tmp_path / "weights.pt", normal(1, 2))
     with pytest.raises(FileNotFoundError, match="missing"):
-        load_pytorch(linear("a"), tmp_path / "missing", normal(1, 2))
+        jn.load_pytorch(linear("a"), tmp_path / "missing", normal(1, 2))
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(ImportError, match=r"jaxnet-toolkit\[hub\]"):
-        pretrained_resnet(18)
+        jn.pretrained_resnet(18)
     with pytest.raises(ValueError, match="needs path="):
-        pretrained_resnet(34)
+        jn.pretrained_resnet(34)

@@ -60,74 +60,76 @@ class _Watched(Wrapper):
 def feature_orders(net: Layer, params: Params, state: State, x: Tree) -> dict[str, Orders]:
     """The orders at every node, by path."""
     calls: list[_Call] = []
-    watched = walk.rewrite(
-        walk.without_wrappers(net),
-        lambda _, layer: layer if isinstance(layer, Graph) else _Watched(layer, calls),
-    )
-    jax.eval_shape(watched.apply, params, state, x)
 
-    # Values that are joined by layers which keep the order of features share one order.
-    leaders: dict[int, int] = {}
+    def watched(path: str, layer: Layer) -> Layer:
+        return layer if isinstance(layer, Graph) else _Watched(layer, calls)
 
-    def group(value: Any) -> int:
-        key = id(value)
-        while leaders.setdefault(key, key) != key:
-            key = leaders[key]
-        return key
-
-    for call in filter(_keeps_order, calls):
-        for value in call.inputs:
-            leaders[group(value)] = group(call.output)
-    images = {group(v) for c in calls if isinstance(c.layer, _CHANNELS_FIRST) for v in (*c.inputs, c.output)}
-    orders: dict[int, np.ndarray] = {}
-
-    def order(value: Any) -> np.ndarray:
-        """In row-major order over one row."""
-        places, channels = np.arange(math.prod(value.shape[1:])), value.shape[-1]
-        if value.ndim > 3 or group(value) in images:
-            return places.reshape(channels, -1).T.ravel()
-        return orders.get(group(value), places)
-
-    def moved(value: Any) -> np.ndarray | None:
-        return order(value) if value.ndim == 2 and (np.diff(order(value)) != 1).any() else None
-
-    for _, layer, inputs, output in calls:
-        if isinstance(layer, Flatten | Reshape) and (output.ndim == 2) != (inputs[0].ndim == 2):
-            flat, shaped = (output, inputs[0]) if output.ndim == 2 else (inputs[0], output)
-            orders.setdefault(group(flat), order(shaped))
-        elif isinstance(layer, Concatenate) and output.ndim == 2:
-            orders.setdefault(group(output), _joined([order(value) for value in inputs]))
+    jax.eval_shape(walk.rewrite(walk.without_wrappers(net), watched).apply, params, state, x)
+    values = _Values(calls)
     for call in calls:
-        if isinstance(call.layer, Flatten | Reshape) or (
-            isinstance(call.layer, Concatenate) and call.output.ndim == 2
-        ):
-            fits = np.array_equal(_joined([order(value) for value in call.inputs]), order(call.output))
-            fits |= (
-                call.inputs[0].ndim > 2
-                and call.output.ndim > 2
-                and call.inputs[0].shape[-1] == call.output.shape[-1]
-            )
-        else:
-            fits = (
-                isinstance(call.layer, Dense)
-                or _keeps_order(call)
-                or all(moved(v) is None for v in (*call.inputs, call.output))
-            )
-        if not fits:
+        if not values.agree_at(call):
             raise ShapeError(
                 "PyTorch orders the features of a flattened image differently, and that cannot be followed "
                 f"through this {type(call.layer).__name__}. Load the parts before and after it separately",
                 call.path,
             )
-    return {call.path: Orders(moved(call.inputs[0]), moved(call.output)) for call in calls}
+    return {call.path: Orders(values.moved(call.inputs[0]), values.moved(call.output)) for call in calls}
+
+
+class _Values:
+    """The values of one traced pass, in groups that are joined by layers which keep the order of features."""
+
+    def __init__(self, calls: list[_Call]) -> None:
+        self.leaders: dict[int, int] = {}
+        self.orders: dict[int, np.ndarray] = {}
+        for call in filter(_keeps_order, calls):
+            for value in call.inputs:
+                self.leaders[self.group(value)] = self.group(call.output)
+        sliding = (call for call in calls if isinstance(call.layer, _CHANNELS_FIRST))
+        self.images = {self.group(value) for call in sliding for value in (*call.inputs, call.output)}
+        for call in filter(_rearranges, calls):
+            if call.output.ndim == 2:
+                self.orders.setdefault(self.group(call.output), self.joined(call.inputs))
+            elif call.inputs[0].ndim == 2:
+                self.orders.setdefault(self.group(call.inputs[0]), self.order(call.output))
+
+    def group(self, value: Any) -> int:
+        key = id(value)
+        while self.leaders.setdefault(key, key) != key:
+            key = self.leaders[key]
+        return key
+
+    def order(self, value: Any) -> np.ndarray:
+        """Where PyTorch has each element of a row."""
+        places = np.arange(math.prod(value.shape[1:]))
+        if value.ndim > 3 or self.group(value) in self.images:
+            return places.reshape(value.shape[-1], -1).T.ravel()
+        return self.orders.get(self.group(value), places)
+
+    def joined(self, values: list[Any]) -> np.ndarray:
+        """The order of these values laid end to end."""
+        orders = [self.order(value) for value in values]
+        starts = np.cumsum([0, *map(len, orders)])
+        return np.concatenate([start + order for start, order in zip(starts, orders, strict=False)])
+
+    def moved(self, value: Any) -> np.ndarray | None:
+        return self.order(value) if value.ndim == 2 and (np.diff(self.order(value)) != 1).any() else None
+
+    def agree_at(self, call: _Call) -> bool:
+        """Whether a layer turns the order of its inputs into that of its output."""
+        _, layer, inputs, output = call
+        if _rearranges(call):
+            keeps_channels = min(inputs[0].ndim, output.ndim) > 2 and inputs[0].shape[-1] == output.shape[-1]
+            return keeps_channels or np.array_equal(self.joined(inputs), self.order(output))
+        unmoved = all(self.moved(value) is None for value in (*inputs, output))
+        return unmoved or isinstance(layer, Dense) or _keeps_order(call)
+
+
+def _rearranges(call: _Call) -> bool:
+    return isinstance(call.layer, Flatten | Reshape | Concatenate) and not _keeps_order(call)
 
 
 def _keeps_order(call: _Call) -> bool:
     if isinstance(call.layer, Concatenate | GroupNorm):
         return call.output.ndim > 2
     return isinstance(call.layer, _ORDER_KEEPING) or call.layer.suited_initializer is not None
-
-
-def _joined(orders: list[np.ndarray]) -> np.ndarray:
-    starts = np.cumsum([0, *map(len, orders)])
-    return np.concatenate([start + order for start, order in zip(starts, orders, strict=False)])

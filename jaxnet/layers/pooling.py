@@ -33,17 +33,15 @@ Pooled = Float[Array, "rows channels"]
 def _real(x: Image, mask: Mask) -> Image:
     """One channel that is 1 at real positions. Without a mask, one row serves for all."""
     ones = jnp.ones((1, *x.shape[1:-1], 1), float_type(x))
-    return ones if mask is None else masked(jnp.repeat(ones, len(x), 0), mask)
+    return ones if mask is None else masked(jnp.repeat(ones, x.shape[0], 0), mask)
 
 
-def _overlay(grid: Grid, tap: Callable[..., Image], *arrays: Image) -> Image:
-    """The overlay of `tap(index, *arrays)` for every place in the window."""
+def _overlay(grid: Grid, tap: Callable[[Any], Image]) -> Image:
+    """The overlay of `tap(index)` for every place in the window."""
     count = math.prod(grid.window)
     if grid.is_long:
-        return grid.overlay_stacked(
-            jax.vmap(lambda index: tap(index, *arrays), out_axes=-2)(jnp.arange(count))
-        )
-    return grid.overlay([tap(index, *arrays) for index in range(count)])
+        return grid.overlay_stacked(jax.vmap(tap, out_axes=-2)(jnp.arange(count)))
+    return grid.overlay([tap(index) for index in range(count)])
 
 
 @dataclass(frozen=True)
@@ -74,12 +72,10 @@ class _Pool(Layer):
         return [grid] if math.prod(self.window) <= 4 else grid.by_axis()
 
     def _sum(self, x: Image, mask: Mask) -> Image:
-        stages, total = self._stages(x, mask), self.windows.aligned(x.astype(float_type(x)), mask)
+        stages, y = self._stages(x, mask), self.windows.aligned(x.astype(float_type(x)), mask)
         for grid in stages:
-            total = (
-                grid.stacked(total).sum(-2) if grid.is_long else functools.reduce(jnp.add, grid.taps(total))
-            )
-        return total
+            y = grid.stacked(y).sum(-2) if grid.is_long else functools.reduce(jnp.add, grid.taps(y))
+        return y
 
 
 @dataclass(frozen=True)
@@ -95,9 +91,7 @@ class MaxPool(_Pool):
         stages, winners = self._stages(x, ctx.mask), []
         y = self.windows.aligned(x.astype(float_type(x)), ctx.mask, -np.inf)
         for grid in stages:
-            y, winner = (
-                _largest(grid.stacked(y, -np.inf)) if grid.is_long else _largest_tap(grid.taps(y, -np.inf))
-            )
+            y, winner = _window_maxima(grid, y)
             winners.append(winner)
         if ctx.mask is not None:
             y = jnp.where(self._sum(_real(x, ctx.mask), ctx.mask) > 0, y, 0)
@@ -106,7 +100,7 @@ class MaxPool(_Pool):
     def backward(self, params: Params, cache: Any, dy: Image) -> tuple[Params, Image]:
         x, mask, winners = cache
         for grid, winner in zip(reversed(self._stages(x, mask)), reversed(winners), strict=True):
-            dy = _overlay(grid, lambda tap, dy, winner: jnp.where(winner == tap, dy, 0), dy, winner)
+            dy = _overlay(grid, lambda tap, dy=dy, winner=winner: jnp.where(winner == tap, dy, 0))
         return {}, self.windows.unaligned(dy, mask)
 
     def rearranged(self, earlier: Layer) -> tuple[Layer, Layer] | None:
@@ -120,8 +114,11 @@ def _largest(stack: Stack) -> tuple[Image, Image]:
     return jnp.take_along_axis(stack, winner, -2)[..., 0, :], winner[..., 0, :]
 
 
-def _largest_tap(taps: list[Image]) -> tuple[Image, Image]:
-    """`_largest` for a few separate taps, which is faster. `jnp.maximum` would split a tie's gradient."""
+def _window_maxima(grid: Grid, x: Image) -> tuple[Image, Image]:
+    """Each window's maximum and the first tap that holds it. `jnp.maximum` would split a tie's gradient."""
+    if grid.is_long:
+        return _largest(grid.stacked(x, -np.inf))
+    taps = grid.taps(x, -np.inf)
     best, winner = taps[0], jnp.zeros(taps[0].shape, np.min_scalar_type(len(taps)))
     for index, tap in enumerate(taps[1:], 1):
         wins = (tap > best) | jnp.isnan(tap)
@@ -143,7 +140,7 @@ class AveragePool(_Pool):
         x, mask, count = cache
         dx = dy / count
         for grid in reversed(self._stages(x, mask)):
-            dx = _overlay(grid, lambda _, dx: dx, dx)
+            dx = _overlay(grid, lambda _, dx=dx: dx)
         return {}, self.windows.unaligned(dx, mask)
 
 
@@ -152,7 +149,7 @@ class _GlobalPool(Layer):
         return None
 
     def _flat(self, x: Image) -> Float[Array, "rows positions channels"]:
-        return x.reshape(len(x), -1, x.shape[-1]).astype(float_type(x))
+        return x.reshape(x.shape[0], -1, x.shape[-1]).astype(float_type(x))
 
 
 @dataclass(frozen=True)
@@ -177,7 +174,7 @@ class GlobalMaxPool(_GlobalPool):
         positions_of(x, ctx.mask)
         rivals = self._flat(x if ctx.mask is None else jnp.where(leading(ctx.mask, x), x, -np.inf))
         y, winner = _largest(rivals)
-        y = y if ctx.mask is None else masked(y, ctx.mask.reshape(len(x), -1).any(1))
+        y = y if ctx.mask is None else masked(y, ctx.mask.reshape(x.shape[0], -1).any(1))
         return y, state, (x, ctx.mask, winner)
 
     def backward(self, params: Params, cache: Any, dy: Pooled) -> tuple[Params, Image]:

@@ -11,8 +11,6 @@ from torch import nn
 from torch.nn import functional
 
 import jaxnet as jn
-from jaxnet.io.pretrained import pretrained_resnet
-from jaxnet.io.pytorch import load_pytorch
 
 
 def normal(*shape):
@@ -45,7 +43,7 @@ def test_pretrained_resnet(depth):
     path = hf_hub_download(f"timm/resnet{depth}.a1_in1k", "model.safetensors")
     photo = jax.image.resize(load_sample_image("flower.jpg")[:, 106:533] / 255, (224, 224, 3), "linear")
     x = np.float32((np.asarray(photo)[None] - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225))
-    logits = (pretrained_resnet(18) if depth == 18 else pretrained_resnet(50, path))(x)
+    logits = (jn.pretrained_resnet(18) if depth == 18 else jn.pretrained_resnet(50, path))(x)
     expected = resnet_logits(load_file(path), torch.tensor(x).movedim(-1, 1))
     np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0, strict=True)
 
@@ -70,7 +68,7 @@ def assert_loads(tmp_path):
                 tensor.uniform_(0.5, 1.5) if name.endswith("running_var") else tensor.normal_(0, 0.4)
         save_model(module, tmp_path / "weights.safetensors")
         expected = module.eval()(torch.tensor(x).movedim(-1, 1) if images else torch.tensor(x)).detach()
-        actual = load_pytorch(net, tmp_path / "weights.safetensors", x, **options)(x)
+        actual = jn.load_pytorch(net, tmp_path / "weights.safetensors", x, **options)(x)
         np.testing.assert_allclose(
             actual, expected.movedim(1, -1) if images else expected, atol=1e-4, rtol=1e-4
         )

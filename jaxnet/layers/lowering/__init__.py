@@ -1,11 +1,12 @@
 """A convolution and its two gradients, in the form that the device runs fastest.
 
 On the CPU, XLA's own convolution is seldom faster than matrix products, and inside a loop its derivative is
-over ten times slower. So there it is not used at all. Each module here offers the same three functions.
+many times slower. So there it is not used at all. Each module here offers the same three functions.
 """
 
 import math
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import NamedTuple
 
@@ -18,9 +19,7 @@ from jaxnet.layers.lowering import depthwise, native, patches, winograd
 from jaxnet.layers.windows import Grid, Image, Kernel
 
 _MOST_VALUES = 2**24  # in the patches of the rows that go through together
-
-# Not for speed: a deep network repeats its convolutions, and this way each is traced once.
-_traced_once = lambda method: jax.jit(method, static_argnums=0)  # noqa: E731
+_traced_once = partial(jax.jit, static_argnums=0)  # deep networks repeat their convolutions
 
 
 class Lowering(NamedTuple):
@@ -39,9 +38,8 @@ class Lowering(NamedTuple):
     @_traced_once
     def kernel_gradient(self, x: Image, dy: Image) -> Kernel:
         """The gradient of `w`: each tap of `x` times the output's gradient, summed over rows and windows."""
-        return self._map(lambda x, dy: self.method.kernel_gradient(x, dy, self.grid, self.groups), x, dy).sum(
-            0
-        )
+        parts = self._map(lambda x, dy: self.method.kernel_gradient(x, dy, self.grid, self.groups), x, dy)
+        return parts.sum(axis=0)
 
     @_traced_once
     def spread(self, dy: Image, w: Kernel) -> Image:
@@ -56,14 +54,16 @@ class Lowering(NamedTuple):
 
 
 def lower(grid: Grid, rows: int, w: Kernel, groups: int) -> Lowering:
+    """The choice, which depends on shapes alone so that results repeat."""
     if not on_cpu():
         return Lowering(native, 1, grid, groups)
     *_, inputs, outputs = w.shape
     if inputs == 1 and groups > 1 and math.prod(grid.window) <= depthwise.MOST_TAPS:
         return Lowering(depthwise, 1, grid, groups)
-    if not isinstance(rows, int):  # an export for any number of rows
+    if not isinstance(rows, int):  # symbolic, in jax.export
         return Lowering(patches, 1, grid, groups)
     values = rows * math.prod((*grid.outputs, *grid.window, inputs, groups))
-    pieces = next((n for n in range(1, rows) if rows % n == 0 and values <= n * _MOST_VALUES), rows) or 1
+    enough = (n for n in range(1, rows) if rows % n == 0 and values <= n * _MOST_VALUES)
+    pieces = next(enough, max(rows, 1))
     fast = groups == 1 and winograd.pays(grid, rows // pieces, inputs, outputs)
     return Lowering(winograd if fast else patches, pieces, grid, groups)
