@@ -1,0 +1,1 @@
+"""Seeing inside a network: summaries, traces, diagnoses, plots and reports."""

@@ -1,0 +1,129 @@
+"""One example's forward and backward pass, number by number."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxnet.core import paths
+from jaxnet.core.inputs import as_arrays, count_rows
+from jaxnet.core.layer import Context
+from jaxnet.core.model import Model
+from jaxnet.core.paths import Tree
+from jaxnet.gradients.terms import Losses
+from jaxnet.inspection.outline import Step, require_model
+from jaxnet.inspection.sample import Sample, sample
+from jaxnet.layers.activations import GELU, LeakyReLU, PReLU, ReLU, Sigmoid, SiLU, Tanh
+from jaxnet.layers.dense import Dense
+
+_MOST_NUMBERS = 500
+_ELEMENTWISE = GELU, LeakyReLU, PReLU, ReLU, Sigmoid, SiLU, Tanh
+
+
+def explain(model: Model, x: Any, y: Any, *, loss: Losses, mask: Any = None) -> str:
+    """The arithmetic of one row in evaluation mode, as text against which to check a calculation by hand."""
+    require_model(model, "explain")
+    if (rows := count_rows(x=as_arrays(x, "x"))) != 1:
+        raise ValueError(f"explain follows one row, got {rows}. Pass x[:1] and y[:1]")
+    seen = sample(model, x, y, loss, mask, train=False)
+    count = sum(np.size(leaf) for leaf in jax.tree.leaves((model.params, seen.trace.activations)))
+    if count > _MOST_NUMBERS:
+        raise ValueError(
+            f"explain prints up to {_MOST_NUMBERS} weights and values, and this network has {count:,}. "
+            "Use jn.trace, which gives them as arrays"
+        )
+    inputs = [name for name in seen.trace.activations if name not in seen.trace.inputs]
+    forward = [
+        *(line for name in inputs for line in _values(name, seen.trace.activations[name])),
+        *(line for step in seen.steps for line in _forward(seen, step)),
+        f"loss = {_number(seen.trace.loss)}",
+    ]
+    backward = [line for step in reversed(seen.steps) for line in _backward(seen, step)]
+    title = "Backward, where 'd v' is the derivative of the loss with respect to v"
+    return "\n".join(
+        ["Forward", *(f"  {line}" for line in forward), title, *(f"  {line}" for line in backward)]
+    )
+
+
+def _forward(seen: Sample, step: Step) -> Iterator[str]:
+    x, y = seen.trace.inputs[step.path], seen.trace.activations[step.path]
+    if _is_plain_dense(seen, step):
+        params = paths.get(seen.model.params, step.owner)
+        for j, column in enumerate(np.asarray(params["w"]).T):
+            bias = f" + {_factor(params['b'][j])}" if "b" in params else ""
+            yield f"{step.path}[{j}] = {_products(x[0], column)}{bias} = {_number(y[0, j])}"
+    elif _is_elementwise(seen, step):
+        for j, (before, after) in enumerate(zip(x[0], y[0], strict=True)):
+            yield f"{step.path}[{j}] = {type(step.layer).__name__}({_number(before)}) = {_number(after)}"
+    else:
+        yield from _values(step.path, y)
+
+
+def _backward(seen: Sample, step: Step) -> Iterator[str]:
+    x, dy, dparams = seen.trace.inputs[step.path], seen.trace.gradients[step.path], seen.trace.param_gradients
+    if workings := _workings(seen, step):
+        yield from (f"d {step.path}[{j}] = {text} = {_number(dy[0, j])}" for j, text in enumerate(workings))
+    else:
+        yield from _values(f"d {step.path}", dy)
+    # A shared weight's gradient is a sum over its uses, so it is given whole, at its owner.
+    alone = sum(other.owner == step.owner for other in seen.steps) == 1
+    for path in sorted(seen.params(step), reverse=True) if step.owner == step.path else ():
+        if alone and _is_plain_dense(seen, step) and path.endswith("/w"):
+            for (i, j), value in np.ndenumerate(dparams[path]):
+                yield f"d {path}[{i}, {j}] = {_products([x[0, i]], [dy[0, j]])} = {_number(value)}"
+        else:
+            yield f"d {path} = {_array(dparams[path])}"
+
+
+def _workings(seen: Sample, step: Step) -> list[str]:
+    """How each unit's gradient follows from those downstream, where one simple step reads it."""
+    readers = [other for other in seen.steps if step.path in other.sources]
+    if len(readers) != 1 or not isinstance(seen.trace.activations[step.path], np.ndarray):
+        return []
+    (reader,) = readers
+    params, dy = paths.get(seen.model.params, reader.owner), seen.trace.gradients[reader.path]
+    if _is_plain_dense(seen, reader):
+        factors = [(row, dy[0]) for row in np.asarray(params["w"])]
+    elif _is_elementwise(seen, reader):
+        cache = reader.layer.run(params, {}, seen.trace.inputs[reader.path], Context()).cache
+        slopes = np.asarray(reader.layer.backward(params, cache, np.ones_like(dy))[1])
+        factors = [([slope], [d]) for slope, d in zip(slopes[0], dy[0], strict=True)]
+    else:
+        return []
+    # A step that is also an output has a further term, from the loss itself.
+    complete = np.allclose([np.dot(a, b) for a, b in factors], seen.trace.gradients[step.path][0], 1e-4, 1e-9)
+    return [_products(a, b) for a, b in factors] if complete else []
+
+
+def _is_plain_dense(seen: Sample, step: Step) -> bool:
+    return (
+        type(step.layer) is Dense
+        and step.layer.connections is None
+        and seen.trace.inputs[step.path].ndim == 2
+    )
+
+
+def _is_elementwise(seen: Sample, step: Step) -> bool:
+    return type(step.layer) in _ELEMENTWISE and seen.trace.inputs[step.path].ndim == 2
+
+
+def _values(name: str, tree: Tree) -> Iterator[str]:
+    for part, array in paths.flatten(tree).items():
+        yield f"{name}{'.' if part else ''}{part} = {_array(array[0])}"
+
+
+def _products(left: Iterable[Any], right: Iterable[Any]) -> str:
+    return " + ".join(f"{_factor(a)} * {_factor(b)}" for a, b in zip(left, right, strict=True))
+
+
+def _array(array: Any) -> str:
+    return f"[{', '.join(map(_array, array))}]" if np.ndim(array) else _number(array)
+
+
+def _factor(value: Any) -> str:
+    return f"({_number(value)})" if value < 0 else _number(value)
+
+
+def _number(value: Any) -> str:
+    return f"{float(value) + 0:.5g}"  # adding zero turns -0 into 0

@@ -1,0 +1,71 @@
+"""A network of nested graphs, read as one flat list of steps."""
+
+from collections.abc import Generator, Iterable
+from typing import NamedTuple
+
+from jaxnet.core import paths, walk
+from jaxnet.core.graph import Graph
+from jaxnet.core.layer import Layer
+from jaxnet.core.model import Model
+from jaxnet.core.routing import as_tuple
+from jaxnet.core.sequential import Sequential
+
+Sources = tuple[str, ...]
+
+
+class Step(NamedTuple):
+    """A node, the path of its parameters, and the earlier steps or inputs of the network that feed it."""
+
+    path: str
+    layer: Layer
+    owner: str
+    sources: Sources
+
+
+def require_model(model: object, user: str) -> Model:
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"{user} needs a Model, got {type(model).__name__}. "
+            "Pass run.model, or jn.Model(net, *net.init(jax.random.key(0), x))"
+        )
+    return model
+
+
+def as_graph(model: Model) -> tuple[Graph, Model]:
+    """The model as a graph without wrappers. A lone layer becomes its only node."""
+    net = walk.without_wrappers(model.net)
+    if isinstance(net, Graph):
+        return net, Model(net, model.params, model.state)
+    graph = Sequential(net)
+    return graph, Model(graph, *(paths.put({}, graph.nodes[0].name, a) for a in (model.params, model.state)))
+
+
+def outline(net: Graph, depth: int | None = None) -> list[Step]:
+    """The steps in running order. A graph that lies `depth` levels down counts as one step."""
+
+    def visit(graph: Graph, prefix: str, origins: dict[str, Sources]) -> Generator[Step, None, Sources]:
+        for node in graph.nodes:
+            path, given = paths.join(prefix, node.name), [origins[name] for name in node.sources]
+            if isinstance(node.layer, Graph) and path.count("/") + 1 != depth:
+                names = as_tuple(node.layer.inputs)
+                given = given if len(given) == len(names) else [_merged(given)] * len(names)
+                origins[node.name] = yield from visit(node.layer, path, dict(zip(names, given, strict=True)))
+            else:
+                origins[node.name] = (path,)
+                yield Step(path, node.layer, walk.owner(net, path), _merged(given))
+        return _merged(origins[name.partition(".")[0]] for name in as_tuple(graph.outputs))
+
+    return list(visit(net, "", {name: (name,) for name in as_tuple(net.inputs)}))
+
+
+def upstream(steps: list[Step], targets: Iterable[str]) -> set[str]:
+    """Everything that feeds any of the targets, directly or not."""
+    targets, found = set(targets), set()
+    for step in reversed(steps):
+        if step.path in targets or step.path in found:
+            found.update(step.sources)
+    return found
+
+
+def _merged(groups: Iterable[Sources]) -> Sources:
+    return tuple(source for group in groups for source in group)

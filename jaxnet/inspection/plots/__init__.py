@@ -1,0 +1,24 @@
+"""Pictures of networks and their training. Each draws on `ax`, or on new axes, and returns the axes.
+
+They need matplotlib, which is imported only when one is drawn.
+"""
+
+from jaxnet.inspection.plots.network import gradient_flow, graph, weights
+from jaxnet.inspection.plots.responses import confusion, preferred_input, saliency
+from jaxnet.inspection.plots.spaces import animate_hidden, decision_surface, hidden
+from jaxnet.inspection.plots.training import curves, rates, sweep
+
+__all__ = [
+    "animate_hidden",
+    "confusion",
+    "curves",
+    "decision_surface",
+    "gradient_flow",
+    "graph",
+    "hidden",
+    "preferred_input",
+    "rates",
+    "saliency",
+    "sweep",
+    "weights",
+]

@@ -1,0 +1,101 @@
+"""Pictures of a network's wiring, weights and gradients."""
+
+import math
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxnet.core import paths
+from jaxnet.core.errors import ShapeError, suggest
+from jaxnet.core.layer import Layer
+from jaxnet.core.model import Model
+from jaxnet.gradients.terms import Losses
+from jaxnet.inspection.outline import require_model
+from jaxnet.inspection.plots.style import Axes, axes, colour, name_ticks, plain, signed_image
+from jaxnet.inspection.sample import sample
+from jaxnet.inspection.summary import summary
+
+_MOST_TILES = 64
+
+
+def graph(net: Layer | Model, x: Any, *, depth: int | None = None, ax: Axes | None = None) -> Axes:
+    """The nodes from top to bottom, with arcs for edges that skip some. Those with parameters are filled."""
+    rows = summary(net, x, depth=depth).rows
+    ax, level = axes(ax, (6, 0.3 * len(rows) + 0.3)), {path: index for index, path in enumerate(rows)}
+    for path, row in rows.items():
+        y = level[path]
+        ax.plot(0, y, "o", color=colour(0), markerfacecolor=colour(0) if row.parameters else "white")
+        ax.text(0.04, y, plain(path), va="center", fontsize=9)
+        ax.text(1, y, plain(f"{row.layer} {row.shape}"), va="center", ha="right", fontsize=9, color="0.3")
+        for source in row.sources:
+            span = y - level[source]
+            bend = 0 if span == 1 else min(0.6, 1.4 / span**0.7)
+            arrow = {"arrowstyle": "->", "connectionstyle": f"arc3,rad={bend}", "shrinkA": 4, "shrinkB": 4}
+            ax.annotate("", (0, y), (0, level[source]), arrowprops=arrow | {"color": "0.3"})
+    ax.set(xlim=(-0.15, 1), ylim=(len(rows) - 0.5, -0.5))
+    ax.set_axis_off()
+    return ax
+
+
+def weights(model: Model, path: str, *, shape: tuple[int, ...] | None = None, ax: Axes | None = None) -> Axes:
+    """A weight matrix, or one tile for each of a convolution's first 64 filters.
+
+    A tile shows the filter's mean over its input channels.
+
+    Args:
+        path: a parameter, or a node with a `w`.
+        shape: draws each unit of a dense layer as a tile too, for inputs that are images of this shape.
+    """
+    require_model(model, "weights")
+    arrays = paths.flatten(model.params)
+    if (found := arrays.get(path, arrays.get(paths.join(path, "w")))) is None:
+        raise ValueError(f"the model has no weights at '{path}'. {suggest(path, arrays)}")
+    w = np.atleast_2d(np.asarray(found, float))
+    if shape is not None:
+        if math.prod(shape) != math.prod(w.shape[:-1]):
+            raise ShapeError(f"expected a shape of {math.prod(w.shape[:-1])} inputs, got {shape}", path)
+        w = w.reshape(*shape, *[1] * (3 - len(shape)), -1)
+    ax = axes(ax)
+    if w.ndim == 2:
+        signed_image(ax, w, "weight", aspect="auto")
+        ax.set(xlabel="unit", ylabel="input", title=plain(path))
+    else:
+        tiles = np.moveaxis(w.mean(axis=-2), -1, 0)[:_MOST_TILES]
+        signed_image(ax, _mosaic(tiles.reshape(len(tiles), -1, tiles.shape[-1])), "weight")
+        ax.set(xticks=[], yticks=[], xlabel=f"{len(tiles)} of {w.shape[-1]} units", title=plain(path))
+    return ax
+
+
+def _mosaic(tiles: Float[np.ndarray, "tiles height width"]) -> Float[np.ndarray, "rows columns"]:
+    """The tiles in reading order, with NaN between them."""
+    count, height, width = tiles.shape
+    across = math.ceil(math.sqrt(count))
+    padded = np.pad(tiles, [(0, -count % across), (0, 1), (0, 1)], constant_values=np.nan)
+    grid = padded.reshape(-1, across, height + 1, width + 1).swapaxes(1, 2)
+    return grid.reshape(-1, across * (width + 1))[:-1, :-1]
+
+
+def gradient_flow(
+    model: Model, x: Any, y: Any, *, loss: Losses, mask: Any = None, label: str = "", ax: Axes | None = None
+) -> Axes:
+    """The norm of the gradient that reaches each node with parameters. Crosses mark where none does.
+
+    Draw several models on the same axes, each with a `label`, to compare them.
+    """
+    require_model(model, "gradient_flow")
+    flow = sample(model, x, y, loss, mask).flow
+    ax, sizes = axes(ax), np.array([*flow.values()])
+    shade, reached = colour(len(ax.lines)), sizes > 0
+    ax.plot(np.where(reached, sizes, np.nan), ".-", color=shade, label=plain(label))
+    if not reached.all():
+        places = np.flatnonzero(~reached)
+        ax.scatter(
+            places, np.full(len(places), 0.03), color=shade, marker="x", transform=ax.get_xaxis_transform()
+        )
+    name_ticks(ax.xaxis, [plain(path) for path in flow], 10, rotation=30, ha="right", fontsize=8)
+    ax.set(xlabel="node, from input to output", ylabel="norm of the gradient")
+    ax.set_yscale("log" if reached.any() else "linear")
+    if label:
+        ax.legend()
+    return ax

@@ -1,0 +1,154 @@
+"""Pictures of examples in the space of inputs and in that of hidden units."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from jaxnet.core import walk
+from jaxnet.core.errors import ShapeError
+from jaxnet.core.inputs import as_arrays, count_rows
+from jaxnet.core.model import Model
+from jaxnet.core.surgery import cut
+from jaxnet.inspection.outline import require_model
+from jaxnet.inspection.plots.style import Axes, axes, class_names, colour, marker, plain
+from jaxnet.layers.activations import Sigmoid
+
+Points = Float[np.ndarray, "rows 2"]
+Names = Sequence[Any] | None
+
+_GRID = 128
+_MOST_CLASSES = 20
+
+
+def decision_surface(model: Model, x: Any, y: Any, *, classes: Names = None, ax: Axes | None = None) -> Axes:
+    """A classifier's answer all over a plane of two inputs, under the examples.
+
+    A single output is a logit, unless it comes from a `Sigmoid`, and shows as a probability.
+    """
+    require_model(model, "decision_surface")
+    x = as_arrays(x, "x")
+    if np.ndim(x) != 2 or x.shape[1] != 2:
+        raise ShapeError(
+            f"expected x of shape (rows, 2), got {np.shape(x)}. For more inputs use plots.hidden"
+        )
+    low, high = x.min(axis=0).astype(float), x.max(axis=0).astype(float)
+    margin = np.where(high > low, high - low, 1) * 0.15
+    across, up = np.meshgrid(*np.linspace(low - margin, high + margin, _GRID).T)
+    outputs = model(np.stack([across.ravel(), up.ravel()], axis=1)).reshape(_GRID, _GRID, -1)
+    ax, count = axes(ax), outputs.shape[-1]
+    if count == 1:
+        from matplotlib.colors import LinearSegmentedColormap
+
+        squashed = isinstance(next(walk.lineage(model.net), ("", None))[1], Sigmoid)
+        p = outputs[..., 0] if squashed else np.asarray(jax.nn.sigmoid(outputs[..., 0]))
+        shades = LinearSegmentedColormap.from_list("", [colour(0), "white", colour(1)])
+        surface = ax.contourf(across, up, p, np.linspace(0, 1, 11), cmap=shades, alpha=0.5)
+        ax.figure.colorbar(surface, ax=ax, label="probability")
+        if p.min() < 0.5 < p.max():
+            ax.contour(across, up, p, [0.5], colors="0.2", linewidths=1)
+    else:
+        for index in range(count):
+            lead = outputs[..., index] - np.delete(outputs, index, axis=-1).max(axis=-1)
+            if lead.max() > 0:
+                ax.contourf(across, up, lead, [0, lead.max()], colors=[colour(index)], alpha=0.25)
+    _scatter(ax, x, y, classes)
+    ax.set(xlabel="input 0", ylabel="input 1")
+    return ax
+
+
+def hidden(
+    models: Model | Sequence[Model],
+    path: str,
+    x: Any,
+    y: Any,
+    *,
+    classes: Names = None,
+    mask: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The examples as the node at `path` represents them, by class.
+
+    More than two units are projected on their first two principal components.
+
+    Args:
+        models: a model or, for a trail behind each example, its earlier versions followed by itself.
+    """
+    frames, ax = _frames(models, path, x, mask, ax)
+    if len(frames) > 1:
+        ax.plot(frames[..., 0], frames[..., 1], "-", color="0.5", linewidth=0.7, zorder=0)
+    _scatter(ax, frames[-1], y, classes)
+    return ax
+
+
+def animate_hidden(
+    models: Sequence[Model],
+    path: str,
+    x: Any,
+    y: Any,
+    *,
+    classes: Names = None,
+    mask: Any = None,
+    ax: Axes | None = None,
+) -> Any:
+    """`hidden` with one frame for each model, as a matplotlib animation: `.save("hidden.gif")`."""
+    frames, ax = _frames(models, path, x, mask, ax)
+    from matplotlib.animation import FuncAnimation
+
+    groups = _scatter(ax, frames[-1], y, classes)
+    ax.update_datalim(frames.reshape(-1, 2))
+    ax.autoscale_view()
+
+    def show(index: int) -> list[Any]:
+        for dots, rows in groups:
+            dots.set_offsets(frames[index, rows])
+        ax.set_title(f"model {index + 1} of {len(frames)}")
+        return [dots for dots, _ in groups]
+
+    return FuncAnimation(ax.figure, show, len(frames), interval=100)  # pyright: ignore[reportArgumentType]
+
+
+def _frames(
+    models: Model | Sequence[Model], path: str, x: Any, mask: Any, ax: Axes | None
+) -> tuple[Float[np.ndarray, "models rows 2"], Axes]:
+    """Each model's representation in the plane that suits the last one, and axes labelled for it."""
+    frames = []
+    for model in models if isinstance(models, Sequence) else [models]:
+        require_model(model, "hidden")
+        values = np.asarray(jax.tree.leaves(cut(model, path)(x, mask=mask))[0], float)
+        frames.append(values.reshape(len(values), -1))
+    frames, kind = np.stack(frames), "unit"
+    if frames.shape[-1] > 2:
+        centre = frames[-1].mean(axis=0)
+        frames, kind = (frames - centre) @ np.linalg.svd(frames[-1] - centre, False)[2][:2].T, "component"
+    ax = axes(ax)
+    ax.set(
+        xlabel=f"{plain(path)}, {kind} 0", ylabel=f"{plain(path)}, {kind} 1" if frames.shape[-1] > 1 else ""
+    )
+    return np.pad(frames, [(0, 0), (0, 0), (0, 2 - frames.shape[-1])]), ax
+
+
+def _scatter(ax: Axes, points: Points, y: Any, classes: Names) -> list[tuple[Any, np.ndarray]]:
+    """Draw the points of each class, and give each collection with its rows."""
+    y = np.asarray(y)
+    count_rows(x=points, y=y)
+    y = y.argmax(axis=1) if y.ndim == 2 and y.shape[1] > 1 else y.reshape(len(y))
+    labels = np.unique(y)
+    if len(labels) > _MOST_CLASSES:
+        raise ValueError(
+            f"y has {len(labels)} distinct values. Group them into {_MOST_CLASSES} or fewer classes"
+        )
+    # Class numbers keep their colours and names even if some are absent.
+    numbered = y.dtype.kind in "biuf" and np.isin(labels, np.arange(_MOST_CLASSES)).all()
+    places = [int(label) for label in labels] if numbered else range(len(labels))
+    names = class_names(classes, max(len(classes), places[-1] + 1)) if classes is not None else None
+    groups = []
+    for label, place in zip(labels, places, strict=True):
+        name = names[place] if names else plain(place if numbered else label)
+        look = {"color": colour(place), "marker": marker(place), "edgecolors": "white", "linewidths": 0.5}
+        size = 70 if len(y) < 20 else 22
+        groups.append((ax.scatter(*points[y == label].T, s=size, label=name, **look), y == label))
+    ax.legend(fontsize=8, ncols=1 + len(labels) // 6)
+    return groups
