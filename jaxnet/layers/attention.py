@@ -110,7 +110,8 @@ class Attention(Layer):
 
     def _inputs(self, x: Any, mask: Any) -> tuple[tuple[Sequences, ...], tuple[Mask, ...]]:
         """The one or two inputs, and their masks."""
-        inputs, masks = (x, mask or (None, None)) if isinstance(x, tuple) else ((x,), (mask,))
+        inputs: Any = x if isinstance(x, tuple) else (x,)
+        masks = (mask or (None, None)) if isinstance(x, tuple) else (mask,)
         if len(inputs) != len(masks) or len(inputs) > 2:
             raise ShapeError(f"expected one input, or the two (queries, memory), got {describe(x)}")
         for sequences, real in zip(inputs, masks, strict=True):

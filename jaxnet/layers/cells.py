@@ -80,7 +80,7 @@ def _net_input(params: Params, h: Vectors, x: Vectors) -> Vectors:
 
 def _net_input_backward(params: Params, h: Vectors, x: Vectors, dz: Vectors) -> Gradients:
     dweights, db = _affine_gradients(operand(jnp.hstack([h, x]), params["w"]), dz)
-    du, dw = jnp.vsplit(dweights, [h.shape[1]])
+    du, dw = jnp.split(dweights, [h.shape[1]])
     return {"w": dw, "u": du, "b": db}, input_gradient(params["u"], dz), input_gradient(params["w"], dz)
 
 

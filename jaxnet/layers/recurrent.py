@@ -104,11 +104,11 @@ class _Scan(Layer):
 
 def _unpack(x: Any, mask: Any) -> tuple[Sequences, tuple[Tree, ...], Mask]:
     """The sequences, a tuple that holds the initial state if there is one, and the sequences' mask."""
-    given = ()
-    if isinstance(x, tuple) and len(x) == 2:
-        x, given, mask = x[0], x[1:], mask and mask[0]
-    require_sequences(x, mask)
-    return x, given, mask
+    pair = isinstance(x, tuple) and len(x) == 2
+    sequences: Any = x[0] if pair else x
+    mask = mask[0] if pair and mask else mask
+    require_sequences(sequences, mask)
+    return sequences, x[1:] if pair else (), mask
 
 
 def _like(model: Tree, state: Tree, what: str) -> Tree:
