@@ -17,7 +17,7 @@ from benchmarks.workloads import MLP
 
 MB = 2**20
 ROW_BYTES = 4 * MLP.shape[0]
-FEW_ROWS = 4 * MLP.batch
+FEW_ROWS = 4 * MLP.batch + 1  # with a short last batch, so that the same program is compiled as for many
 FLAT = 1.1  # a peak counts as flat if ten times the data raises it by no more than this factor
 SAVING = 0.9  # Remat must bring the peak below this share, which noise alone does not
 DEPTH, DEEP_WIDTH, DEEP_BATCH = 16, 128, 16_384
@@ -48,14 +48,15 @@ def run_case(case: str, rows: int, folder: str) -> None:
     net = jn.Sequential(*translate_all(MLP.layers, MLP.shape))
     loss = jn.losses.cross_entropy
 
-    def fit(net, *data, **options):
+    def fit(net, *data, epochs=2, **options):
         adam = optax.adam(1e-3)
-        run = jn.fit(net, *data, loss=loss, optimizer=adam, epochs=2, progress=False, **options)
+        run = jn.fit(net, *data, loss=loss, optimizer=adam, epochs=epochs, progress=False, **options)
         jax.block_until_ready(run.model)
 
     match case:
         case "fit":
-            fit(net, *examples(rows), batch_size=MLP.batch)
+            # The runtime's own memory settles as it runs, so few rows get about as many steps as many.
+            fit(net, *examples(rows), batch_size=MLP.batch, epochs=max(2, 200_000 // rows))
         case "model(x)" | "evaluate":
             x, y = examples(rows)
             model = jn.Model(net, *net.init(jax.random.key(0), x[:1]))

@@ -10,6 +10,13 @@ from jaxnet.core.sequential import Sequential
 from jaxnet.core.surgery import cut, replace
 from jaxnet.gradients.check import check_gradients
 from jaxnet.gradients.objective import Batch, value_and_grad
+from jaxnet.inspection import plots
+from jaxnet.inspection.diagnose import diagnose
+from jaxnet.inspection.explain import explain
+from jaxnet.inspection.rates import find_rate
+from jaxnet.inspection.report import report
+from jaxnet.inspection.summary import summary
+from jaxnet.inspection.trace import trace
 from jaxnet.io.archive import FileError
 from jaxnet.io.model_file import load, save
 from jaxnet.io.pretrained import pretrained_resnet
@@ -106,7 +113,10 @@ __all__ = [
     "blocks",
     "check_gradients",
     "cut",
+    "diagnose",
     "evaluate",
+    "explain",
+    "find_rate",
     "fit",
     "fit_many",
     "initializers",
@@ -114,8 +124,12 @@ __all__ = [
     "load_pytorch",
     "losses",
     "metrics",
+    "plots",
     "pretrained_resnet",
     "replace",
+    "report",
     "save",
+    "summary",
+    "trace",
     "value_and_grad",
 ]

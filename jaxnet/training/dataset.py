@@ -98,7 +98,11 @@ class Dataset:
         if folds:
             splits = splitting.folds(count, folds, labels)
         else:
-            splits = [splitting.hold_out(count, fraction, labels) if fraction else (np.arange(count), None)]
+            splits = [
+                splitting.hold_out(count, fraction, labels)
+                if fraction
+                else (np.arange(count, dtype=np.int32), None)
+            ]
         for rows, held in splits:
             require_weight(self.objective, self.examples, rows, "training data")
             if held is not None:

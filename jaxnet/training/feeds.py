@@ -24,7 +24,7 @@ _ORDER_VALUES = (
     60_000  # XLA compiles a tiny loop as one CPU kernel only if its arrays stay below 2**16 values
 )
 _SHUFFLE_VALUES = 2**14
-_BUFFER_BYTES = 2**24
+_BUFFER_BYTES = 2**23
 
 
 class Chunk(NamedTuple):
@@ -45,7 +45,7 @@ class Shuffler:
     """One member's batches. They depend on the seed and the step alone, so any step can be drawn again."""
 
     def __init__(self, rows: np.ndarray, batch_size: int, width: int, seed: int | None) -> None:
-        self.rows, self.batch_size, self.width = rows.astype(np.int32), batch_size, width
+        self.rows, self.batch_size, self.width = rows.astype(np.int32, copy=False), batch_size, width
         self.seed = None if batch_size >= len(rows) else seed
         self.steps_per_epoch = math.ceil(len(rows) / batch_size)
         self._epochs = max(1, _SHUFFLE_VALUES // len(rows))  # small data is shuffled many epochs at a time
@@ -72,6 +72,8 @@ class Shuffler:
 
 def _filled(rows: np.ndarray, width: int) -> np.ndarray:
     """Each list of rows, lengthened with fillers taken from its start."""
+    if rows.shape[-1] == width:
+        return rows
     fillers = rows[..., np.arange(width - rows.shape[-1]) % rows.shape[-1]]
     return np.concatenate([rows, np.where(fillers < 0, fillers, ~fillers)], axis=-1)
 
