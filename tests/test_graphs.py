@@ -228,8 +228,23 @@ def test_units_without_a_backward_get_one_and_are_reported():
     assert "jax.vjp" in str(report)
 
 
-def test_a_users_backward_runs_only_on_request():
-    (x, y), net = blobs(6), jn.Sequential(jn.Dense(3), WrongCube(6.0))
+@dataclass(frozen=True)
+class WrongCell(jn.Cell):
+    def init(self, key, x):
+        return {}
+
+    def step(self, params, state, x):
+        return x, None
+
+    def backward(self, params, state, x, cache, dnext):
+        return {}, 0 * dnext, 2 * dnext
+
+
+@pytest.mark.parametrize(
+    "doubling", [[WrongCube(6.0)], [jn.Reshape((1, 3)), jn.Bidirectional(jn.Recurrent(WrongCell(3)))]]
+)
+def test_a_users_backward_runs_only_on_request(doubling):
+    (x, y), net = blobs(6), jn.Sequential(jn.Dense(3), *doubling)
     model = initial(net, x)
     default, manual, automatic = (
         jn.value_and_grad(net, CE, backprop=b)(model.params, {}, x, y)[1]

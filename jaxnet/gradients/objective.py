@@ -17,7 +17,8 @@ from jaxnet.core.paths import Tree, join
 from jaxnet.core.routing import zero_filled
 from jaxnet.core.simplify import simplify
 from jaxnet.gradients.terms import Losses, Metrics, Term, Values, read_terms
-from jaxnet.losses.base import unscaled
+from jaxnet.layers.cells import Cell
+from jaxnet.losses.base import Loss
 from jaxnet.losses.penalties import Penalty
 
 Backprop = Literal["manual", "autodiff"]
@@ -216,10 +217,17 @@ def make_objective(
     terms = read_terms(net, loss, metrics)
     if backprop is None:
         # The manual path is the faster one, but a backward that the user wrote runs only on request.
-        parts = [layer for _, layer in walk.layers(net)] + [unscaled(term.loss) for term in terms]
-        trusted = all(type(part).backward.__module__.startswith("jaxnet.") for part in parts)
-        backprop = "manual" if trusted else "autodiff"
+        parts = [layer for _, layer in walk.layers(net)] + [term.loss for term in terms]
+        backprop = "autodiff" if any(map(_has_users_backward, parts)) else "manual"
     return Objective(simplify(net), terms, penalty, backprop == "manual", bfloat16)
+
+
+def _has_users_backward(part: Any) -> bool:
+    """Whether the user wrote the backward of a unit, or of one inside it, such as a recurrent cell."""
+    if not isinstance(part, Layer | Loss | Cell):
+        return False
+    own = not type(part).backward.__module__.startswith("jaxnet.")
+    return own or any(map(_has_users_backward, vars(part).values()))
 
 
 def value_and_grad(

@@ -66,7 +66,8 @@ class Plan:
         self.epochs = self.options.epochs or default_epochs(data.steps_per_epoch(member.rows))
         self.validates = data.held is not None or member.held_rows is not None
         self.pieces = min(self.options.accumulate, self.batch_size)
-        if self.pieces == 1 and data.devices is None:
+        # A user's loss may compare rows with each other, and then needs the whole batch.
+        if self.pieces == 1 and data.devices is None and data.objective.is_builtin:
             self.pieces = pieces(net, params, state, data.cost, self.batch_size)
         self.layout = self._layout(member, stacked)
         self.make_step = self._step_maker(design, member)
