@@ -259,10 +259,20 @@ def test_healthy_networks_pass_in_silence(family):
     net, x, mask = HEALTHY[family]
     for seed in range(3):
         fresh = initial(net, x, seed)
-        run = jn.fit(fresh, x, DIGITS, loss=CE, mask=mask, epochs=20, batch_size=32, seed=seed)
-        assert run.history["loss"][-1] < 0.9 * run.history["loss"][0]
+        run = jn.fit(fresh, x, DIGITS, loss=CE, mask=mask, epochs=60, batch_size=32, seed=seed)
+        assert run.history["loss"][-1] < 0.7 * run.history["loss"][0]
         for subject in fresh, run:
             assert str(jn.diagnose(subject, x, DIGITS, loss=CE, mask=mask)) == "No faults found."
+
+
+def test_going_on_from_trained_weights_is_not_a_fault():
+    net, x, _ = HEALTHY["mlp"]
+    for seed in range(3):
+        model = net
+        for _ in range(5):
+            run = jn.fit(model, x, DIGITS, loss=CE, epochs=20, batch_size=32, seed=seed)
+            assert found(run) == []
+            model = run.model
 
 
 def test_runs_are_judged_by_their_curves():

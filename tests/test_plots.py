@@ -128,7 +128,7 @@ def test_weights_are_drawn_as_a_matrix_or_as_tiles():
 
 def test_the_graph_has_an_arrow_for_each_edge():
     ax = jn.plots.graph(jn.Sequential(jn.Residual(jn.Dense(4), jn.ReLU()), jn.Dense(3)), X)
-    arrows = {(text.xyann[1], text.xy[1]) for text in ax.texts if hasattr(text, "arrow_patch")}
+    arrows = {(text.xyann[1], text.xy[1]) for text in ax.texts if not text.get_text()}
     assert arrows == {(0, 1), (1, 2), (2, 3), (0, 3), (3, 4)}
 
 

@@ -109,6 +109,6 @@ def _picture(description: str, draw: Callable[..., Any], size: tuple[float, floa
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # the browser's fonts draw the text
         figure = Figure(size, layout="constrained")
         draw(ax=figure.subplots())
-        figure.savefig(svg, format="svg")
+        figure.savefig(svg, format="svg", bbox_inches="tight")
     data = base64.b64encode(svg.getvalue()).decode()
     return f'<img alt="{escape(description)}" src="data:image/svg+xml;base64,{data}">'

@@ -17,7 +17,7 @@ def run_faults(run: Run, untrained: float | None) -> Iterator[Finding]:
         yield Finding("rate too high", "", f"training diverged after {run.steps:,} steps")
     elif run.epochs < _FEWEST_EPOCHS:
         return
-    elif evidence := _unstable(loss) or _wrecked(run.history["loss"], untrained):
+    elif evidence := _unstable(loss, untrained) or _wrecked(run.history["loss"], untrained):
         yield Finding("rate too high", "", evidence)
     elif evidence := _crawling(loss):
         yield Finding("rate too low", "", evidence)
@@ -31,13 +31,14 @@ def _smoothed(curve: np.ndarray) -> np.ndarray:
     return np.median(np.lib.stride_tricks.sliding_window_view(curve, max(3, len(curve) // 10)), axis=1)
 
 
-def _unstable(loss: np.ndarray) -> str | None:
+def _unstable(loss: np.ndarray, untrained: float | None) -> str | None:
     smooth, late = _smoothed(loss), loss[len(loss) // 2 - 1 :]
     # Near zero a loss changes by large factors and no harm is done, so changes are measured by its start.
-    start, lowest, changes = abs(loss[:2]).min(), min(loss[0], smooth.min()), np.diff(late)
+    start = abs(untrained or loss[:2].min())
+    lowest, changes = min(loss[0], smooth.min()), np.diff(late)
     if smooth[-1] - lowest > 0.2 * start:
         return f"the training loss rose from {lowest:.3g} to {smooth[-1]:.3g}"
-    if (changes > 0).mean() >= 1 / 3 and np.median(abs(changes)) > 0.05 * start:
+    if (changes > 0).mean() >= 1 / 3 and np.median(abs(changes)) > 0.15 * start:
         return f"the training loss still jumps between {late.min():.3g} and {late.max():.3g}"
     return None
 

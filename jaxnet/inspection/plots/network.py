@@ -26,8 +26,15 @@ def graph(net: Layer | Model, x: Any, *, depth: int | None = None, ax: Axes | No
     for path, row in rows.items():
         y = level[path]
         ax.plot(0, y, "o", color=colour(0), markerfacecolor=colour(0) if row.parameters else "white")
-        ax.text(0.04, y, plain(path), va="center", fontsize=9)
-        ax.text(1, y, plain(f"{row.layer} {row.shape}"), va="center", ha="right", fontsize=9, color="0.3")
+        name = ax.text(0.05, y, plain(path), va="center", fontsize=9)
+        after = {
+            "xycoords": name,
+            "textcoords": "offset points",
+            "va": "center",
+            "fontsize": 8,
+            "color": "0.35",
+        }
+        ax.annotate(plain(f"{row.layer} {row.shape}"), (1, 0.5), (8, 0), **after)
         for source in row.sources:
             span = y - level[source]
             bend = 0 if span == 1 else min(0.6, 1.4 / span**0.7)
@@ -88,6 +95,8 @@ def gradient_flow(
     ax, sizes = axes(ax), np.array([*flow.values()])
     shade, reached = colour(len(ax.lines)), sizes > 0
     ax.plot(np.where(reached, sizes, np.nan), ".-", color=shade, label=plain(label))
+    if reached.any():  # a tight scale would make a factor of two look alarming
+        ax.update_datalim([(0, sizes[reached].min() / 5), (0, sizes[reached].max() * 5)])
     if not reached.all():
         places = np.flatnonzero(~reached)
         ax.scatter(

@@ -150,5 +150,5 @@ def _scatter(ax: Axes, points: Points, y: Any, classes: Names) -> list[tuple[Any
         look = {"color": colour(place), "marker": marker(place), "edgecolors": "white", "linewidths": 0.5}
         size = 70 if len(y) < 20 else 22
         groups.append((ax.scatter(*points[y == label].T, s=size, label=name, **look), y == label))
-    ax.legend(fontsize=8, ncols=1 + len(labels) // 6)
+    ax.legend(fontsize=8, **({"loc": "center left", "bbox_to_anchor": (1, 0.5)} if len(labels) > 4 else {}))
     return groups

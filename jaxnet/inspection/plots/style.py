@@ -20,7 +20,7 @@ _LONGEST_LABEL = 40
 
 def require_matplotlib() -> None:
     if importlib.util.find_spec("matplotlib") is None:
-        raise ImportError("plots need matplotlib. Install the plot extra: pip install 'jaxnet-toolkit[plot]'")
+        raise ImportError('plots need matplotlib. In jaxnet\'s folder, run: pip install ".[plot]"')
 
 
 def axes(ax: Axes | None, size: tuple[float, float] = (5, 3.5)) -> Axes:
