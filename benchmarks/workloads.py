@@ -7,7 +7,7 @@ import numpy as np
 
 # A layer is a kind and its sizes. Examples are channels-last, and convolutions pad as "same".
 #   ("dense", units)   ("conv", channels, kernel, stride)   ("maxpool", window)
-#   ("lstm", units)    ("gru", units)                       ("residual", *layers)
+#   ("lstm", units)    ("gru", units)                       ("residual", block, shortcut)
 #   ("embedding", tokens, width)   ("positions", length)    ("encoder", depth, heads, hidden)
 # The encoder is pre-norm blocks with an exact-GELU feed-forward, then a layer norm.
 Spec = tuple
@@ -31,6 +31,7 @@ class Workload:
     peak_target: float = 0  # a share of the matmul peak, which replaces `target`
     members: int = 1
     predict: bool = False
+    bfloat16: bool = False  # each library's mixed precision: the weights stay float32
 
     @property
     def classes(self) -> int:
@@ -82,6 +83,8 @@ def with_shapes(layers: tuple[Spec, ...], shape: Shape):
                 after = (*(size // window for size in shape[:-1]), shape[-1])
             case ("embedding", _, width):
                 after = (*shape, width)
+            case ("residual", block, _):
+                *_, (_, _, after) = with_shapes(block, shape)
             case ("flatten",):
                 after = (prod(shape),)
             case ("average",):
@@ -105,8 +108,8 @@ def multiply_adds(layers: tuple[Spec, ...], shape: Shape) -> int:
                 total += before[0] * (before[1] + units) * GATES[kind] * units
             case ("encoder", depth, _, hidden):
                 total += depth * prod(before) * (4 * before[1] + 2 * before[0] + 2 * hidden)
-            case ("residual", *inner):
-                total += multiply_adds(tuple(inner), before)
+            case ("residual", block, shortcut):
+                total += multiply_adds(block, before) + multiply_adds(shortcut, before)
     return total
 
 
@@ -123,12 +126,22 @@ def transformer(tokens: int, length: int, width: int, *encoder: int) -> tuple[Sp
     return (*embed, ("encoder", *encoder), AVERAGE, *mlp(10))
 
 
+def block(channels: int, stride: int = 1) -> tuple[Spec, ...]:
+    shortcut = (conv(channels, 1, stride), NORM) if stride > 1 else ()
+    return ("residual", (conv(channels, 3, stride), NORM, RELU, conv(channels), NORM), shortcut), RELU
+
+
+def resnet18() -> tuple[Spec, ...]:
+    """The form for 32 by 32 images, which starts with one small convolution."""
+    stages = [block(width, 1 if width == 64 else 2) + block(width) for width in (64, 128, 256, 512)]
+    return (conv(64), NORM, RELU, *(layer for stage in stages for layer in stage), AVERAGE, *mlp(10))
+
+
 TABLE = Workload((32,), mlp(64, 64, 2), batch=64, steps=256, floor=2, target=4)
 MLP = Workload((784,), mlp(256, 128, 10), batch=128, steps=64, floor=1.4)
 CNN = (conv(32), RELU, POOL, conv(64), RELU, POOL, FLATTEN, *mlp(128, 10))
 STRIDED = (conv(24, 5, 2), RELU, conv(40, 3, 2), RELU, conv(40, 5), RELU, FLATTEN, *mlp(7))
-BLOCK = ("residual", conv(24), NORM, RELU, conv(24), NORM)
-RESIDUAL = (conv(24), NORM, RELU, BLOCK, RELU, POOL, conv(48), NORM, RELU, AVERAGE, *mlp(10))
+RESIDUAL = (conv(24), NORM, RELU, *block(24), POOL, conv(48), NORM, RELU, AVERAGE, *mlp(10))
 
 MAIN = {
     "tiny": Workload((2,), mlp(2, 2), batch=4, steps=1024, floor=10, target=30),
@@ -152,5 +165,13 @@ UNTUNED = {
     "lstm-long": Workload((300, 6), (("lstm", 48), *mlp(4)), batch=24, steps=12),
     "transformer-odd": Workload((45,), transformer(777, 45, 72, 3, 3, 200), batch=20, steps=12),
 }
-WORKLOADS = MAIN | UNTUNED
-GROUPS = {"main": [*MAIN], "untuned": [*UNTUNED], "predict": ["predict-1", "predict-10000"]}
+BFLOAT16 = {
+    f"{name}-bfloat16": replace(MAIN[name], bfloat16=True, floor=1, flax_floor=0, peak_target=0)
+    for name in ("mlp", "wide", "cnn", "transformer")
+}
+ACCELERATOR = {
+    "resnet-18": Workload((32, 32, 3), resnet18(), batch=256, steps=4),
+    "sweep-1024": replace(MAIN["sweep"], members=1024),
+}
+WORKLOADS = MAIN | UNTUNED | BFLOAT16 | ACCELERATOR
+GROUPS = {"main": [*MAIN], "untuned": [*UNTUNED], "bfloat16": [*BFLOAT16], "accelerator": [*ACCELERATOR]}

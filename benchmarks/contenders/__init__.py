@@ -38,7 +38,7 @@ class Contender(Protocol):
 
 def takes_part(name: str, workload: Workload, platform: str) -> bool:
     if name == "sklearn":
-        return workload.kinds <= {"dense", "relu"}
+        return workload.kinds <= {"dense", "relu"} and not workload.bfloat16
     if name == "keras.steps":
         return workload.steps >= KERAS_STEPS
     if name == "scan":  # on a CPU, XLA's convolution takes seconds a step inside a loop

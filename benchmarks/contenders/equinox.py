@@ -25,9 +25,11 @@ class Apply(eqx.Module):
 
 class Residual(nn.StatefulLayer):
     block: nn.Sequential
+    shortcut: nn.Sequential
 
     def __call__(self, x, state, *, key=None):
         y, state = self.block(x, state)
+        x, state = self.shortcut(x, state)
         return x + y, state
 
 
@@ -71,8 +73,9 @@ def translate(layer: Spec, shape: Shape, key):
             return nn.BatchNorm(width, "batch", mode="batch")
         case ("average",):
             return nn.Lambda(lambda x: x.mean((1, 2) if x.ndim == 3 else 0))
-        case ("residual", *inner):
-            return Residual(build(inner, shape, key))
+        case ("residual", block, shortcut):
+            first, second = jax.random.split(key)
+            return Residual(build(block, shape, first), build(shortcut, shape, second))
         case ("lstm" | "gru" as kind, units):
             cell = nn.LSTMCell if kind == "lstm" else nn.GRUCell
             return Apply(recur, cell(width, units, key=key))
@@ -101,4 +104,4 @@ class Equinox(OptaxLoop):
             return jax.vmap(model, (0, None), (0, None), axis_name="batch")(x, state)
 
         x = np.moveaxis(x, -1, 1) if x.ndim == 4 else x
-        super().__init__(apply, params, state, x, y, workload.batch)
+        super().__init__(apply, params, state, x, y, workload)

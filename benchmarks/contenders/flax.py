@@ -33,8 +33,8 @@ class Net(nn.Module):
                 return nn.BatchNorm(use_running_average=not train)(x)
             case ("average",):
                 return x.mean(tuple(range(1, x.ndim - 1)))
-            case ("residual", *inner):
-                return x + Net(tuple(inner))(x, train)
+            case ("residual", block, shortcut):
+                return Net(shortcut)(x, train) + Net(block)(x, train)
             case ("lstm" | "gru" as kind, units):
                 cell = nn.OptimizedLSTMCell if kind == "lstm" else nn.GRUCell
                 carry, _ = nn.RNN(cell(units), return_carry=True)(x)
@@ -61,7 +61,7 @@ class Flax(OptaxLoop):
         def apply(params, state, x, train):
             return net.apply({"params": params, **state}, x, train, mutable=list(state))
 
-        super().__init__(apply, params, state, x, y, workload.batch)
+        super().__init__(apply, params, state, x, y, workload)
 
 
 class Scan(Flax):

@@ -16,8 +16,9 @@ def translate(layer: Spec, shape: Shape):
             return jn.Conv(channels, (kernel, kernel), stride=stride, padding="same")
         case ("maxpool", window):
             return jn.MaxPool((window, window))
-        case ("residual", *inner):
-            return jn.Residual(*translate_all(inner, shape))
+        case ("residual", block, shortcut):
+            other = jn.Sequential(*translate_all(shortcut, shape)) if shortcut else None
+            return jn.Residual(*translate_all(block, shape), shortcut=other)
         case ("encoder", depth, heads, hidden):
             return jn.blocks.transformer_encoder(width=shape[-1], depth=depth, heads=heads, hidden=hidden)
     names = {
@@ -43,6 +44,7 @@ class Jaxnet:
         self.workload, self.x, self.y = workload, x, y
         self.net = jn.Sequential(*translate_all(workload.layers, workload.shape))
         self.options = {"loss": jn.losses.cross_entropy, "progress": False}
+        self.options["precision"] = "bfloat16" if workload.bfloat16 else None
 
     @cached_property
     def model(self):

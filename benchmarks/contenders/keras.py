@@ -31,8 +31,8 @@ def translate(layer: Spec, x):
             return nn.BatchNormalization()(x)
         case ("average",):
             return (nn.GlobalAveragePooling2D if x.ndim == 4 else nn.GlobalAveragePooling1D)()(x)
-        case ("residual", *inner):
-            return x + build(inner, x)
+        case ("residual", block, shortcut):
+            return build(shortcut, x) + build(block, x)
         case ("lstm" | "gru" as kind, units):
             return (nn.LSTM if kind == "lstm" else nn.GRU)(units)(x)
         case ("embedding", tokens, width):
@@ -59,6 +59,7 @@ class Keras:
 
     def __init__(self, workload, x, y, platform):
         keras.utils.set_random_seed(0)
+        keras.config.set_dtype_policy("mixed_bfloat16" if workload.bfloat16 else "float32")
         self.x, self.y, self.batch = x, y, workload.batch
         inputs = keras.Input(workload.shape, dtype=x.dtype.name)
         self.model = keras.Model(inputs, build(workload.layers, inputs))

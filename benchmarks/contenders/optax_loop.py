@@ -14,13 +14,17 @@ class OptaxLoop:
     The step takes a flat list of arrays, which spares every call the walk over nested modules.
     """
 
-    def __init__(self, apply, params, state, x, y, batch):
+    def __init__(self, apply, params, state, x, y, workload):
         adam = optax.adam(LEARNING_RATE)
         self.initial, tree = jax.tree.flatten((params, state, jax.jit(adam.init)(params)))
-        self.x, self.y, self.batch = jnp.asarray(x), jnp.asarray(y), batch
+        self.x, self.y, self.batch = jnp.asarray(x), jnp.asarray(y), workload.batch
+
+        def narrowed(array):
+            return array.astype(jnp.bfloat16) if workload.bfloat16 and array.dtype == jnp.float32 else array
 
         def objective(params, state, x, y):
-            logits, state = apply(params, state, x, True)
+            logits, state = apply(jax.tree.map(narrowed, params), state, narrowed(x), True)
+            logits = logits.astype(jnp.float32)
             return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean(), state
 
         def step(leaves, x, y, rows):

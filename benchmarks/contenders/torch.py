@@ -1,5 +1,6 @@
 """PyTorch with fused Adam, channels-last images and the data already on the device."""
 
+from contextlib import nullcontext
 from copy import deepcopy
 
 import torch
@@ -38,8 +39,9 @@ def translate(layer: Spec, shape: Shape) -> nn.Module:
             return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
         case ("average",):
             return Apply(lambda _, x: x.mean(1))
-        case ("residual", *inner):
-            return Apply(lambda block, x: x + block(x), build(inner, shape))
+        case ("residual", *branches):
+            both = nn.ModuleList(build(branch, shape) for branch in branches)
+            return Apply(lambda both, x: both[0](x) + both[1](x), both)
         case ("lstm", units):
             return Apply(lambda rnn, x: rnn(x)[1][0][0], nn.LSTM(width, units, batch_first=True))
         case ("gru", units):
@@ -65,6 +67,7 @@ class Eager:
         if self.device == "cuda":  # TF32 and tuned convolutions, which are JAX's defaults
             torch.set_float32_matmul_precision("high")
             torch.backends.cudnn.benchmark = True
+        self.precision = torch.autocast(self.device, torch.bfloat16) if workload.bfloat16 else nullcontext()
         torch.manual_seed(0)
         self.x, self.y = torch.from_numpy(x).to(self.device), torch.from_numpy(y).to(self.device)
         self.y = self.y.long()
@@ -79,7 +82,8 @@ class Eager:
 
     def loss(self, x, y):
         images = x.ndim == 4  # moving the axis of a contiguous array gives channels-last strides
-        return nn.functional.cross_entropy(self.model(x.movedim(-1, 1) if images else x), y)
+        with self.precision:
+            return nn.functional.cross_entropy(self.model(x.movedim(-1, 1) if images else x), y)
 
     def train(self, epochs):
         self.model.train()
