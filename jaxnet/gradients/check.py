@@ -103,11 +103,17 @@ def check_gradients(
         rows = _compare(jax.jit(value), point, manual, automatic, rng)
     order = {path: index for index, (path, _) in enumerate(walk.layers(net))}
     names = {path: path[2:] if path[0] == "0" else f"(input){path[1:]}" for path in rows}
-    ranked = sorted(rows, key=lambda path: order.get(names[path].rpartition("/")[0], -1))
+    ranked = sorted(rows, key=lambda path: _rank(names[path], order))
     derived = tuple(
         path or type(layer).__name__ for path, layer in walk.layers(net) if not layer.has_backward
     )
     return GradientReport({names[path]: rows[path] for path in ranked}, derived)
+
+
+def _rank(path: str, order: dict[str, int]) -> int:
+    """The place of the node that holds a parameter, however deep in that node's own dict. Inputs lead."""
+    node = path.rpartition("/")[0]
+    return order.get(node, -1) if node in order or not node else _rank(node, order)
 
 
 def _nudged(array: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -48,7 +48,8 @@ def _download(depth: int) -> str:
         from huggingface_hub import hf_hub_download
     except ImportError as error:
         raise ImportError(
-            "pretrained_resnet downloads with huggingface-hub: pip install 'jaxnet-toolkit[hub]'. Or pass "
+            "pretrained_resnet downloads with huggingface-hub. In jaxnet's folder, run: "
+            'pip install ".[hub]". Or pass '
             f"path=, a copy of model.safetensors from https://huggingface.co/{_PUBLISHED[depth]}"
         ) from error
     return hf_hub_download(_PUBLISHED[depth], "model.safetensors")

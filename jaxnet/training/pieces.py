@@ -5,12 +5,17 @@ import jax
 from jaxnet.core import walk
 from jaxnet.core.cost import Cost
 from jaxnet.core.device import on_cpu
-from jaxnet.core.layer import Layer, Params, State, is_builtin
+from jaxnet.core.layer import Config, Layer, Params, State, is_builtin
 from jaxnet.layers.convolution import Conv, ConvTranspose
 
 # In the forward pass of a piece, which has overheads: it starts threads, and reads and sums all weights.
 _LEAST_FLOPS = 1.2e8
 _LEAST_FLOPS_PER_WEIGHT = 300
+
+
+def _is_own(part: Config) -> bool:
+    """Whether a layer is built in, and so is every part of it, such as a recurrent cell."""
+    return is_builtin(part) and all(_is_own(p) for p in vars(part).values() if isinstance(p, Config))
 
 
 def pieces(net: Layer, params: Params, state: State, cost: Cost, batch_size: int) -> int:
@@ -21,7 +26,7 @@ def pieces(net: Layer, params: Params, state: State, cost: Cost, batch_size: int
     """
     layers = [layer for _, layer in walk.layers(net)]
     # Batch statistics mix rows, and so may a user's own layer.
-    independent = not state and all(is_builtin(layer) and layer.has_backward for layer in layers)
+    independent = not state and all(_is_own(layer) and layer.has_backward for layer in layers)
     if not (on_cpu() and independent and any(isinstance(layer, Conv | ConvTranspose) for layer in layers)):
         return 1
     weights = sum(array.size for array in jax.tree.leaves(params))
