@@ -300,3 +300,18 @@ def test_cutting_a_model_and_replacing_its_head():
         jn.replace(model, "body/dense_1", jn.Dense(4), x)
     with pytest.raises(ValueError, match="Did you mean 'body/relu_0'"):
         jn.cut(model, "body/relu")
+
+
+@pytest.mark.parametrize(
+    "first",
+    [jn.Flatten(), jn.Reshape((4,)), jn.ReLU(), jn.Sequential(jn.Flatten()), jn.Residual(jn.Dropout(0.0))],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_uint8_inputs_act_as_their_values_whatever_comes_first(first):
+    pixels, y = np.random.default_rng(0).integers(256, size=(6, 4), dtype=np.uint8), np.arange(6) % 2
+    net = jn.Sequential(first, jn.Standardize(std=255), jn.Dense(2))
+    params, state = net.init(jax.random.key(0), pixels)
+    manual, auto = (
+        jn.value_and_grad(net, jn.losses.cross_entropy, backprop=b) for b in ("manual", "autodiff")
+    )
+    assert_close(manual(params, state, pixels, y), auto(params, state, pixels.astype(np.float32), y))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from jaxnet.core import paths
-from jaxnet.core.arrays import add_trees, describe, spec
+from jaxnet.core.arrays import add_trees, describe, floats, spec
 from jaxnet.core.errors import ShapeError, suggest
 from jaxnet.core.layer import Config, Context, Layer, Params, Pass, State, fold_name, unwrap
 from jaxnet.core.paths import Tree
@@ -155,7 +155,8 @@ class Graph(Layer):
 
         send(self.outputs, dy if isinstance(self.outputs, str) else [dy[name] for name in self.outputs])
         for node in reversed(self.nodes):
-            if dvalues.get(node.name) is not None:
+            # A node that gives integers, as Flatten does for uint8 pixels, has no gradient to pass on.
+            if dvalues.get(node.name) is not None and jax.tree.leaves(floats(cache.values[node.name])):
                 dy = zero_filled(cache.values[node.name], dvalues[node.name])
                 down, dx = node.layer.backward(paths.get(params, node.owner), cache.caches[node.name], dy)
                 if jax.tree.leaves(down):

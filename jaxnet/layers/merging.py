@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxnet.core.arrays import describe, einsum, masked
+from jaxnet.core.arrays import describe, einsum, float_type, masked
 from jaxnet.core.errors import ShapeError
 from jaxnet.core.layer import Context, Layer, Params, State
 
@@ -22,10 +22,12 @@ def _require_several(x: Any, count: int | None = None) -> None:
         raise ShapeError(f"expected {count or 'several'} inputs with equally many axes, got {describe(x)}")
 
 
-def _require_broadcast(x: Any) -> None:
+def _operands(x: Any) -> Inputs:
+    """Inputs that broadcast, as floats: sums and products of uint8 would wrap around."""
     _require_several(x)
     if any(len(set(sizes) - {1}) > 1 for sizes in zip(*(v.shape for v in x), strict=True)):
         raise ShapeError(f"expected inputs of one shape, apart from axes of size 1, got {describe(x)}")
+    return tuple(v.astype(float_type(v)) for v in x)
 
 
 def _sum_to(d: Values, x: Values) -> Values:
@@ -38,7 +40,7 @@ class Add(Layer):
     """The sum of the inputs. Axes of size 1 broadcast."""
 
     def forward(self, params: Params, state: State, x: Inputs, ctx: Context) -> tuple[Values, State, Inputs]:
-        _require_broadcast(x)
+        x = _operands(x)
         return sum(x[1:], start=x[0]), state, x
 
     def backward(self, params: Params, cache: Inputs, dy: Values) -> tuple[Params, Inputs]:
@@ -50,7 +52,7 @@ class Multiply(Layer):
     """The elementwise product of the inputs. Axes of size 1 broadcast."""
 
     def forward(self, params: Params, state: State, x: Inputs, ctx: Context) -> tuple[Values, State, Inputs]:
-        _require_broadcast(x)
+        x = _operands(x)
         return math.prod(x[1:], start=x[0]), state, x
 
     def backward(self, params: Params, cache: Inputs, dy: Values) -> tuple[Params, Inputs]:
@@ -92,7 +94,7 @@ class InnerProduct(Layer):
 
     def forward(self, params: Params, state: State, x: Inputs, ctx: Context) -> tuple[Values, State, Inputs]:
         _require_several(x, 2)
-        _require_broadcast(x)
+        x = _operands(x)
         a, b = x
         if a.shape[-1] != b.shape[-1]:
             raise ShapeError(f"expected vectors of one length, got {describe(x)}")

@@ -76,7 +76,7 @@ class BatchNorm(Layer):
         super().__post_init__()
         if not 0 <= self.momentum < 1:
             raise ValueError(
-                f"BatchNorm: momentum must be from 0 to below 1 (channels are inferred), got {self.momentum!r}"
+                f"BatchNorm: momentum must be from 0 to below 1 (channels are inferred), got {self.momentum}"
             )
 
     def init(self, key: PRNGKeyArray, x: Any) -> tuple[Params, State]:
@@ -91,7 +91,8 @@ class BatchNorm(Layer):
             return _rescale(params, z), state, (z, inverse_std)
         if math.prod(x.shape[:-1]) == 1:
             raise ShapeError(
-                f"expected several rows to take statistics over, got {x.shape}. Use larger batches or LayerNorm"
+                f"expected several rows to take statistics over, got {x.shape}. "
+                "Use larger batches or LayerNorm"
             )
         done = _standardize(x, tuple(range(x.ndim - 1)), self.epsilon, ctx.mask)
         rate = (1 - self.momentum) * (1 if ctx.mask is None else ctx.mask.any())
