@@ -8,11 +8,11 @@ demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --ignore tests/reference
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --ignore tests/extended
 
 # Needs PyTorch, downloads and a few minutes: see docs/contributing.md.
 test-extended: $(VENV)/.test $(VENV)/.reference
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 tests/reference
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 tests/extended
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check

@@ -348,7 +348,7 @@ def test_files_and_downloads_that_cannot_be_read(tmp_path, monkeypatch):
     with pytest.raises(FileNotFoundError, match="missing"):
         jn.load_pytorch(linear("a"), tmp_path / "missing", normal(1, 2))
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(ImportError, match=r"jaxnet-toolkit\[hub\]"):
+    with pytest.raises(ImportError, match="its 'hub' extra"):
         jn.pretrained_resnet(18)
     with pytest.raises(ValueError, match="needs path="):
         jn.pretrained_resnet(34)

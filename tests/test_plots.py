@@ -186,7 +186,7 @@ def test_matplotlib_is_optional():
         "jn.plots.graph(jn.ReLU(), [[1.0]])"
     )
     failure = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    assert "ImportError: plots need matplotlib. Install the plot extra" in failure
+    assert "matplotlib is needed for plots. Install jaxnet-toolkit with its 'plot' extra" in failure
 
 
 class Page(HTMLParser):

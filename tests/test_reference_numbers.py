@@ -117,11 +117,13 @@ def test_an_l2_penalty_gives_the_map_estimates_of_scikit_learn(float64):
         "tolerance": 1e-13,
         "epochs": 200,
     }
+    # Both oracles add half the squared weights to the summed loss, so the rows' weights set the strength.
+    weights = np.full(60, 1 / (60 * strength))
     for loss, targets, oracle in [
-        (jn.losses.half_squared_error, y, Ridge(alpha=60 * strength)),
-        (BCE, y == 0, LogisticRegression(C=1 / (60 * strength), tol=1e-10)),
+        (jn.losses.half_squared_error, y, Ridge()),
+        (BCE, y == 0, LogisticRegression(tol=1e-10)),
     ]:
-        run, oracle = jn.fit(jn.Dense(1), x, targets, loss=loss, **options), oracle.fit(x, targets)
+        run, oracle = jn.fit(jn.Dense(1), x, targets, loss=loss, **options), oracle.fit(x, targets, weights)
         assert_close(
             run.model.params, {"w": oracle.coef_.reshape(4, 1), "b": np.ravel(oracle.intercept_)}, 1e-6
         )

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxnet.core.extras import require_extra
 from jaxnet.gradients.terms import Losses
 from jaxnet.inspection import plots, tables
 from jaxnet.inspection.diagnose import diagnose
-from jaxnet.inspection.plots.style import require_matplotlib
 from jaxnet.inspection.summary import summary
 from jaxnet.io.archive import FilePath
 from jaxnet.losses.base import Loss, unscaled
@@ -100,7 +100,7 @@ def _has_one_class_a_row(loss: Loss, outputs: Any, y: Any) -> bool:
 
 def _picture(description: str, draw: Callable[..., Any], size: tuple[float, float] = (4.6, 3.2)) -> str:
     """As an image, an SVG can neither run a script nor clash with the page's other ids."""
-    require_matplotlib()
+    require_extra("plot", "reports", "matplotlib")
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

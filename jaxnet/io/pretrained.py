@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxnet.blocks.resnet import resnet
 from jaxnet.core import walk
+from jaxnet.core.extras import require_extra
 from jaxnet.core.model import Model
 from jaxnet.io.archive import FilePath
 from jaxnet.io.pytorch import load_pytorch
@@ -44,12 +45,7 @@ def _download(depth: int) -> str:
         raise ValueError(
             f"pretrained_resnet: depth {depth} needs path=; only {list(_PUBLISHED)} are downloaded"
         )
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError as error:
-        raise ImportError(
-            "pretrained_resnet downloads with huggingface-hub. In jaxnet's folder, run: "
-            'pip install ".[hub]". Or pass '
-            f"path=, a copy of model.safetensors from https://huggingface.co/{_PUBLISHED[depth]}"
-        ) from error
+    require_extra("hub", "pretrained_resnet without path=", "huggingface_hub")
+    from huggingface_hub import hf_hub_download
+
     return hf_hub_download(_PUBLISHED[depth], "model.safetensors")

@@ -24,7 +24,7 @@ from jaxnet.training.streams import Stream
 Rows = np.ndarray | None
 
 
-def initial_model(start: Layer | Model, seed: int, x: Any) -> Model:
+def _initial_model(start: Layer | Model, seed: int, x: Any) -> Model:
     return start if isinstance(start, Model) else Model(start, *start.init(jax.random.key(seed), x))
 
 
@@ -52,7 +52,7 @@ class Dataset:
         batch = (
             self.stream.first if self.stream else read_batch(net, (x, y, options.sample_weight, options.mask))
         )
-        self.model = initial_model(start, seed, batch.x)
+        self._origin, self.model = (start, seed), _initial_model(start, seed, batch.x)
         self.examples = examine(
             self.objective,
             self.model,
@@ -67,6 +67,10 @@ class Dataset:
             if options.validation is None or options.fraction
             else self._read_validation(options.validation)
         )
+
+    def initial_model(self, start: Layer | Model, seed: int) -> Model:
+        known = start is self._origin[0] and seed == self._origin[1]
+        return self.model if known else _initial_model(start, seed, self.examples.batch.x)
 
     def _read_validation(self, given: Any) -> Examples | Stream:
         net, class_weight = self.model.net, self.examples.class_weight

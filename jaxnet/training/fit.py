@@ -94,7 +94,7 @@ def fit(
     options = Options(**{name: arguments[name] for name in Options.__annotations__})
     require_seed(seed)
     data = Dataset(net, seed, x, y, options)
-    member = Member(seed, data.model, *data.splits()[0], {"seed": seed})
+    member = Member(seed, net, *data.splits()[0], {"seed": seed})
     design = data.model.net, optimizer, penalty
     plan = Plan(lambda _: design, data, member)
     control = Control(Progress(progress and leads(data.devices)))

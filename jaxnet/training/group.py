@@ -7,7 +7,6 @@ import numpy as np
 
 from jaxnet.core.layer import Params, State
 from jaxnet.core.paths import Tree
-from jaxnet.training.dataset import initial_model
 from jaxnet.training.devices import place
 from jaxnet.training.plan import Member, Plan
 from jaxnet.training.program import Traits
@@ -23,7 +22,7 @@ class Group:
         self.traits: Traits = self._stack([plan.traits(member) for member in self.seats])
 
     def start(self) -> Carry:
-        models = [initial_model(m.start, m.seed, self.plan.data.examples.batch.x) for m in self.seats]
+        models = [self.plan.data.initial_model(member.start, member.seed) for member in self.seats]
         params, state = self._stack([(model.params, model.state) for model in models])
         return self.plan.program.start(params, state, self.traits)
 

@@ -1,11 +1,12 @@
 """What all plots share: axes, colours, and labels that stay text."""
 
-import importlib.util
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+from jaxnet.core.extras import require_extra
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,15 +19,10 @@ _MARKERS = "os^Dv<>PX*"
 _LONGEST_LABEL = 40
 
 
-def require_matplotlib() -> None:
-    if importlib.util.find_spec("matplotlib") is None:
-        raise ImportError('plots need matplotlib. In jaxnet\'s folder, run: pip install ".[plot]"')
-
-
 def axes(ax: Axes | None, size: tuple[float, float] = (5, 3.5)) -> Axes:
     if ax is not None:
         return ax
-    require_matplotlib()
+    require_extra("plot", "plots", "matplotlib")
     from matplotlib import pyplot
 
     return pyplot.subplots(figsize=size, layout="constrained")[1]

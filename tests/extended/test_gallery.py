@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 
 import jaxnet as jn
 
-GALLERY = Path(__file__).parents[1] / "examples" / "gallery"
+GALLERY = Path(__file__).parents[2] / "examples" / "gallery"
 SEEDS = range(3)
 
 
