@@ -32,6 +32,7 @@ from jaxnet.layers.ensemble import Ensemble
 from jaxnet.layers.function import Function
 from jaxnet.layers.merging import Add, Concatenate, InnerProduct, MatMul, Multiply
 from jaxnet.layers.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from jaxnet.layers.numbers import NumberEmbedding
 from jaxnet.layers.pooling import AveragePool, GlobalAveragePool, GlobalMaxPool, MaxPool
 from jaxnet.layers.positions import LearnedPositions, SinusoidalPositions
 from jaxnet.layers.recurrent import GRU, LSTM, RNN, Bidirectional, Recurrent
@@ -90,6 +91,7 @@ __all__ = [
     "Model",
     "Multiply",
     "Node",
+    "NumberEmbedding",
     "PReLU",
     "RMSNorm",
     "ReLU",

@@ -143,7 +143,7 @@ def _compare(
             )
             if errors[-1] <= _NUMERIC_TOLERANCE * max(np.linalg.norm(gradient), floor):
                 break
-        return np.min(errors)
+        return float(np.min(errors))
 
     rows = {}
     for path, expected in automatic.items():

@@ -5,7 +5,8 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jaxnet.io import limits
 from jaxnet.io.codec import Encoder, decode
 
 FORMAT = 1
@@ -31,31 +33,58 @@ def write(path: FilePath, **entries: Any) -> None:
         "contents": contents,
         "sha256": _checksum(contents, encoder.arrays),
     }
-    _replace(Path(path).resolve(), safetensors.numpy.save(encoder.arrays, metadata))
+    data = safetensors.numpy.save(encoder.arrays, metadata)
+    try:
+        limits.check_sizes(data, len(data))
+        limits.parse(contents)
+    except ValueError as error:
+        raise ValueError(f"cannot save '{path}', since it would not load: {error}") from None
+    _replace(Path(path).resolve(), data)
 
 
-def read(path: FilePath, names: Iterable[str], custom: Iterable[Any] = ()) -> dict[str, Any]:
-    """The named entries of a file, once all of it is known to be intact."""
-    if not Path(path).is_file():
-        problem = IsADirectoryError if Path(path).is_dir() else FileNotFoundError
-        raise problem(f"there is no file at '{Path(path).absolute()}'")
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            _check_format(path, metadata)
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, TypeError) as error:
-        raise FileError(f"'{path}' is truncated, damaged or not a safetensors file ({error})") from None
-    if metadata.get("sha256") != _checksum(metadata.get("contents", ""), arrays):
-        raise FileError(f"'{path}' is damaged: its checksum does not match. Restore it from a copy")
-    contents = json.loads(metadata["contents"])
-    for name in names:
-        if name not in contents:
-            raise FileError(f"'{path}' holds no {name}, only: {', '.join(contents)}")
-    try:
-        return {name: decode(contents[name], arrays, custom) for name in names}
-    except (LookupError, TypeError) as error:
-        raise FileError(f"cannot load '{path}': {error}") from error
+class Archive:
+    """The entries of a file that is known to be intact.
+
+    Args:
+        custom: the user's own classes and functions, which are all that a file may name beyond jaxnet's.
+    """
+
+    def __init__(self, path: FilePath, custom: Iterable[Any] = ()) -> None:
+        self.path, self._custom = path, [custom] if callable(custom) else list(custom)
+        if not Path(path).is_file():
+            problem = IsADirectoryError if Path(path).is_dir() else FileNotFoundError
+            raise problem(f"there is no file at '{Path(path).absolute()}'")
+        with open(path, "rb") as raw, self.blamed():
+            limits.check_sizes(raw.read(8), Path(path).stat().st_size)
+        with self.blamed("is truncated, damaged or not a safetensors file"):
+            with safetensors.safe_open(path, "numpy") as file:
+                metadata = file.metadata() or {}
+                _check_format(path, metadata)
+                self._arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            intact = metadata.get("sha256") == _checksum(metadata.get("contents", ""), self._arrays)
+        if not intact:
+            raise FileError(f"'{path}' is damaged: its checksum does not match. Restore it from a copy")
+        with self.blamed():
+            self._contents = {**limits.parse(metadata["contents"])}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._contents
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            raise FileError(f"'{self.path}' holds no {name}, only {[*self._contents]!r:.200}")
+        with self.blamed():
+            return decode(self._contents[name], name, self._arrays, self._custom)
+
+    @contextmanager
+    def blamed(self, verdict: str = "cannot be loaded") -> Iterator[None]:
+        """A file may hold anything, so any error in reading it is the file's."""
+        try:
+            yield
+        except FileError:
+            raise
+        except Exception as error:
+            raise FileError(f"'{self.path}' {verdict}: {str(error) or type(error).__name__:.500}") from error
 
 
 def _check_format(path: FilePath, metadata: dict[str, str]) -> None:

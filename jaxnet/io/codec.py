@@ -72,36 +72,40 @@ def _builtins(base: type = Config) -> Iterator[type]:
             yield from _builtins(kind)
 
 
-def decode(description: Any, arrays: dict[str, np.ndarray], custom: Iterable[Any] = ()) -> Any:
+def decode(description: Any, path: str, arrays: dict[str, np.ndarray], custom: Iterable[Any] = ()) -> Any:
     """The inverse of `Encoder.encode`. `custom` holds the user's own classes and functions."""
     builtins = {kind.__name__: kind for kind in _builtins()}
     supplied = {code.__name__: code for code in custom}
+    # Each array belongs in just one place, so none can be swapped, dropped or multiplied.
+    unused = {name: array for name, array in arrays.items() if name.partition("/")[0] == path}
 
     def users(name: str) -> Any:
         if name not in supplied:
-            raise LookupError(f"it uses '{name}', which is not part of jaxnet. Pass custom=[{name}]")
+            raise LookupError(f"it uses {name!r}, which is not part of jaxnet. Pass custom=[{name}]")
         return supplied[name]
 
-    def read(item: Any) -> Any:
+    def read(item: Any, path: str) -> Any:
         match item:
             case None | bool() | int() | float() | str():
                 return item
-            case {"array": path}:
-                return arrays[path]
-            case {"list": items}:
-                return list(map(read, items))
-            case {"tuple": items}:
-                return tuple(map(read, items))
-            case {"dict": items}:
-                return {key: read(value) for key, value in items.items()}
-            case {"builtin": name, "fields": fields} if name in builtins:
-                return builtins[name](**read({"dict": fields}))
-            case {"builtin": name}:
-                raise LookupError(f"it uses '{name}', which this version lacks. Upgrade jaxnet-toolkit")
-            case {"custom": name, "fields": fields}:
-                return users(name)(**read({"dict": fields}))
-            case {"function": name}:
+            case {"array": name} if name == path and name in unused:
+                return unused.pop(name)
+            case {"list": list(items)} | {"tuple": list(items)}:
+                values = [read(value, join(path, str(index))) for index, value in enumerate(items)]
+                return values if "list" in item else tuple(values)
+            case {"dict": dict(items)}:
+                return {key: read(value, join(path, key)) for key, value in items.items()}
+            case {"builtin": str(name), "fields": fields}:
+                if name not in builtins:
+                    raise LookupError(f"it uses {name!r}, which this version lacks. Upgrade jaxnet-toolkit")
+                return builtins[name](**read({"dict": fields}, path))
+            case {"custom": str(name), "fields": fields} if isinstance(users(name), type):
+                return users(name)(**read({"dict": fields}, path))
+            case {"function": str(name)}:
                 return users(name)
-        raise LookupError(f"it holds an unknown entry: {item!r:.80}")
+        raise LookupError(f"it holds an unknown entry at {path!r:.80}")
 
-    return read(description)
+    value = read(description, path)
+    if unused:
+        raise LookupError(f"its array {next(iter(unused))!r} has no place in its description")
+    return value

@@ -6,9 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxnet.core.graph import Graph
+from jaxnet.core.layer import Layer, unwrap
 from jaxnet.core.model import Model
+from jaxnet.core.paths import join
 from jaxnet.io import archive
-from jaxnet.io.archive import FilePath
+from jaxnet.io.archive import Archive, FilePath
 from jaxnet.layers.ensemble import Committee, Ensemble
 
 
@@ -18,6 +21,8 @@ def save(path: FilePath, model: Model) -> None:
         raise TypeError(
             f"call jn.save(path, model) with a Model such as run.model, got {type(model).__name__}"
         )
+    _check_places(model.net, model.params, "params")
+    _check_places(model.net, model.state, "state")
     archive.write(path, net=model.net, params=model.params, state=model.state)
 
 
@@ -27,9 +32,34 @@ def load(path: FilePath, custom: Iterable[Any] = ()) -> Model:
     Args:
         custom: your own layer classes and functions that the model uses, which are matched by name.
     """
-    entries = archive.read(path, ("net", "params", "state"), [custom] if callable(custom) else list(custom))
-    params, state = jax.tree.map(_placed, (entries["params"], entries["state"]))
-    return (Ensemble if isinstance(entries["net"], Committee) else Model)(entries["net"], params, state)
+    return read_model(Archive(path, custom))
+
+
+def read_model(file: Archive) -> Model:
+    net, params, state = file["net"], file["params"], file["state"]
+    with file.blamed():
+        if not (isinstance(net, Layer) and isinstance(params, dict) and isinstance(state, dict)):
+            raise TypeError("it does not hold a network with dicts of parameters and state")
+        hash(net)
+        _check_places(net, params, "params")
+        _check_places(net, state, "state")
+        params, state = jax.tree.map(_placed, (params, state))
+    return Ensemble(net, params, state) if isinstance(net, Committee) else Model(net, params, state)
+
+
+def _check_places(net: Layer, arrays: dict[str, Any], path: str) -> None:
+    """Refuse arrays that no node would use."""
+    net = unwrap(net)
+    if isinstance(net, Graph):
+        parts = {node.name: node.layer for node in net.nodes if not node.shares}
+    elif isinstance(net, Committee):
+        parts = {str(index): member for index, member in enumerate(net.nets)}
+    else:
+        return
+    for name, own in arrays.items():
+        if name not in parts:
+            raise ValueError(f"{join(path, name)!r} belongs to no node of the network")
+        _check_places(parts[name], own, join(path, name))
 
 
 def _placed(array: Any) -> Any:

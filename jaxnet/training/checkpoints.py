@@ -38,7 +38,8 @@ class Checkpoint:
             archive.remove_partial(self.path)
         if not self.path.exists():
             return self._placed(carry), ledger
-        saved = archive.read(self.path, ("params", "state", "optimizer", "ledger", "identity"))
+        file = archive.Archive(self.path)
+        saved = {name: file[name] for name in ("params", "state", "optimizer", "ledger", "identity")}
         found, structure = differences(saved["identity"], self.identity), jax.tree.structure(carry.optimizer)
         if not found and [a.shape for a in saved["optimizer"]] != [
             a.shape for a in jax.tree.leaves(carry.optimizer)

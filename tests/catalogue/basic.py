@@ -49,6 +49,8 @@ CASES = {
     "group norm": Case(jn.GroupNorm(2), normal(2, 3, 2, 6)),
     "group norm padded": Case(jn.GroupNorm(2), sequences, mask),
     "standardize": Case(jn.Standardize(np.array([1.0, 2, 3]), 2), rows),
+    "number embedding": Case(jn.NumberEmbedding(2), sequences),
+    "number scales": Case(jn.NumberEmbedding(0), rows),
     "flatten": Case(jn.Flatten(), sequences, mask),
     "reshape": Case(jn.Reshape([2, -1]), sequences),
     "add": Case(jn.Add(), (*pair, normal(3, 1, 4))),

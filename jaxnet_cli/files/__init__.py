@@ -1,0 +1,1 @@
+"""Reading CSV, TSV and Parquet files as people save them, into typed pyarrow columns."""
