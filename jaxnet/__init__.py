@@ -8,6 +8,7 @@ from jaxnet.core.layer import Context, Layer
 from jaxnet.core.model import Model
 from jaxnet.core.sequential import Sequential
 from jaxnet.core.surgery import cut, replace
+from jaxnet.export.formats import export_onnx, export_stablehlo
 from jaxnet.gradients.check import check_gradients
 from jaxnet.gradients.objective import Batch, value_and_grad
 from jaxnet.inspection import plots
@@ -118,6 +119,8 @@ __all__ = [
     "diagnose",
     "evaluate",
     "explain",
+    "export_onnx",
+    "export_stablehlo",
     "find_rate",
     "fit",
     "fit_many",

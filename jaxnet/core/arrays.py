@@ -85,7 +85,7 @@ def spec(tree: Tree) -> Tree:
     return jax.tree.map(of, tree, is_leaf=lambda part: isinstance(part, list))
 
 
-def with_rows(tree: Tree, rows: int) -> Tree:
+def with_rows(tree: Tree, rows: Any) -> Tree:
     """The `spec` of a batch of this many rows."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), spec(tree))
 

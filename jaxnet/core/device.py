@@ -9,9 +9,9 @@ from jax.extend.core import get_opaque_trace_state
 _UNTRACED = get_opaque_trace_state()
 
 
-def on_cpu() -> bool:
-    """Whether JAX computes on the CPU by default."""
-    return jax.default_backend() == "cpu"
+def on_cpu(rows: Any = 1) -> bool:
+    """Whether JAX computes on the CPU by default. Symbolic `rows` mean an export, which is for any device."""
+    return isinstance(rows, int) and jax.default_backend() == "cpu"
 
 
 def tracing() -> bool:

@@ -126,7 +126,7 @@ class Graph(Layer):
         values, caches = {name: without_padding(inputs[name], masks[name]) for name in inputs}, {}
         for node in self.nodes:
             given, inner = pick(values, node.inputs), ctx.at(node.name, pick(masks, node.inputs))
-            with _blaming(node, given):
+            with _blaming(node, given), jax.named_scope(node.name):
                 done = node.layer.run(
                     paths.get(params, node.owner), paths.get(state, node.owner), given, inner
                 )

@@ -134,7 +134,7 @@ class Attention(Layer):
 
 
 def _merge(x: Heads) -> Sequences:
-    return x.swapaxes(1, 2).reshape(len(x), x.shape[2], -1)
+    return x.swapaxes(1, 2).reshape(x.shape[0], x.shape[2], -1)
 
 
 def _softmax(scores: Weights, visible: Bool[Array, "..."] | None) -> Weights:

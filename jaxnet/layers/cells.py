@@ -86,7 +86,8 @@ def _net_input_backward(params: Params, h: Vectors, x: Vectors, dz: Vectors) -> 
 
 def _product(x: Vectors, w: Float[Array, "inputs outputs"]) -> Vectors:
     """x w. XLA leaves a product of middling size to one core, unless it comes as a batch of two."""
-    if not (on_cpu() and len(x) >= 32 and len(x) % 2 == 0 and 2**21 <= len(x) * w.size < 2**23):
+    rows = x.shape[0]
+    if not (on_cpu(rows) and rows >= 32 and rows % 2 == 0 and 2**21 <= rows * w.size < 2**23):
         return affine(x, w)
     return einsum("hni,hio->hno", x.reshape(2, -1, len(w)), jnp.stack([w, w])).reshape(len(x), -1)
 

@@ -170,8 +170,8 @@ class LocallyConnected(_Filters):
                 f"expected the size it was made for, with {expected} windows, got shape {x.shape}"
             )
         patches = grid.patches(self.windows.aligned(x, ctx.mask))
-        patches = patches.reshape(len(x), math.prod(expected), -1, self.groups, w.shape[-2])
-        y = einsum("npkgi,pkigo->npgo", patches, self._by_group(w)).reshape(len(x), *expected, -1)
+        patches = patches.reshape(x.shape[0], math.prod(expected), -1, self.groups, w.shape[-2])
+        y = einsum("npkgi,pkigo->npgo", patches, self._by_group(w)).reshape(x.shape[0], *expected, -1)
         return self._biased(params, y), state, (x, ctx.mask, patches)
 
     def backward(self, params: Params, cache: Any, dy: Image) -> tuple[Params, Image]:

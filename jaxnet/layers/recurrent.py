@@ -52,7 +52,7 @@ class _Scan(Layer):
     def forward(self, params: Params, state: State, x: Any, ctx: Context) -> tuple[Tree, State, Any]:
         x, given, mask = _unpack(x, ctx.mask)
         cell, dtype = self._cell, jnp.result_type(float_type(x), *jax.tree.leaves(params))
-        start = cell.start(jnp.zeros((len(x), cell.features), dtype))
+        start = cell.start(jnp.zeros((x.shape[0], cell.features), dtype))
         if given:
             start = _like(start, given[0], "an initial state")
 

@@ -17,7 +17,7 @@ class Flatten(Layer):
     """Lays each row out as one vector, with zeros for padding."""
 
     def forward(self, params: Params, state: State, x: Values, ctx: Context) -> tuple[Values, State, tuple]:
-        return masked(x, ctx.mask).reshape(len(x), -1), state, (x, ctx.mask)
+        return masked(x, ctx.mask).reshape(x.shape[0], -1), state, (x, ctx.mask)
 
     def backward(self, params: Params, cache: tuple, dy: Values) -> tuple[Params, Values]:
         x, mask = cache
@@ -42,7 +42,7 @@ class Reshape(Layer):
         size, known = math.prod(x.shape[1:]), abs(math.prod(self.shape))
         if size % known if -1 in self.shape else size != known:
             raise ShapeError(f"expected rows that can take the shape {self.shape}, got {x.shape[1:]}")
-        return x.reshape(len(x), *self.shape), state, x
+        return x.reshape(x.shape[0], *self.shape), state, x
 
     def backward(self, params: Params, cache: Values, dy: Values) -> tuple[Params, Values]:
         return {}, dy.reshape(cache.shape)

@@ -105,7 +105,7 @@ class Grid(NamedTuple):
             return self.overlay(jnp.unstack(stack, axis=-2))
         axis, sources = self._sources()
         padded = np.add(self.inputs, np.sum(self.pads, 1))
-        x = jnp.zeros((len(stack), *padded, stack.shape[-1]), stack.dtype)
+        x = jnp.zeros((stack.shape[0], *padded, stack.shape[-1]), stack.dtype)
         x = x.at[*[slice(None)] * axis, sources].add(jnp.moveaxis(stack, -2, axis + 1))
         return _pad(x, [(-before, -after) for before, after in self.pads])
 

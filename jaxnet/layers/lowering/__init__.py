@@ -55,13 +55,11 @@ class Lowering(NamedTuple):
 
 def lower(grid: Grid, rows: int, w: Kernel, groups: int) -> Lowering:
     """The choice, which depends on shapes alone so that results repeat."""
-    if not on_cpu():
+    if not on_cpu(rows):
         return Lowering(native, 1, grid, groups)
     *_, inputs, outputs = w.shape
     if inputs == 1 and groups > 1 and math.prod(grid.window) <= depthwise.MOST_TAPS:
         return Lowering(depthwise, 1, grid, groups)
-    if not isinstance(rows, int):  # symbolic, in jax.export
-        return Lowering(patches, 1, grid, groups)
     values = rows * math.prod((*grid.outputs, *grid.window, inputs, groups))
     enough = (n for n in range(1, rows) if rows % n == 0 and values <= n * _MOST_VALUES)
     pieces = next(enough, max(rows, 1))

@@ -1,0 +1,84 @@
+"""An ONNX graph in the making."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+
+class Value(NamedTuple):
+    """A tensor of the graph. Each size is a number, or a multiple of the symbol for the rows."""
+
+    name: str
+    shape: tuple[Any, ...]
+    dtype: np.dtype
+
+    def declared(self) -> onnx.ValueInfoProto:
+        shape = [size if isinstance(size, int) else str(size) for size in self.shape]
+        return helper.make_tensor_value_info(self.name, element_type(self.dtype), shape)
+
+
+def element_type(dtype: Any) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+class Writer:
+    """Collects operators, each named after the network's node at `path`."""
+
+    def __init__(self, first_input: Value) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
+        self.path, self._numbers = "", itertools.count()
+        self._symbol, self._rows = first_input.shape[0], self.op("Shape", first_input, end=1)
+
+    def fresh(self, kind: str) -> str:
+        return f"{self.path}/{kind}_{next(self._numbers)}"
+
+    def op(self, kind: str, *inputs: Value | str, **attributes: Any) -> str:
+        return self.ops(kind, 1, *inputs, **attributes)[0]
+
+    def ops(self, kind: str, count: int, *inputs: Value | str, **attributes: Any) -> list[str]:
+        """An operator with this many outputs."""
+        names, outputs = [getattr(i, "name", i) for i in inputs], [self.fresh(kind) for _ in range(count)]
+        self.nodes.append(helper.make_node(kind, names, outputs, outputs[0], **attributes))  # pyright: ignore
+        return outputs
+
+    def constant(self, value: Any, dtype: Any, name: str | None = None) -> str:
+        self.constants.append(
+            numpy_helper.from_array(np.asarray(value, dtype), name or self.fresh("constant"))
+        )
+        return self.constants[-1].name
+
+    def sizes(self, sizes: Iterable[Any]) -> str:
+        """A vector of integers, some of which may depend on the number of rows."""
+        sizes = list(sizes)
+        per_row = [0 if isinstance(size, int | np.integer) else size // self._symbol for size in sizes]
+        if not all(isinstance(n, int) for n in per_row):
+            raise NotImplementedError(f"the sizes {sizes}")
+        fixed = [size - n * self._symbol if n else size for size, n in zip(sizes, per_row, strict=True)]
+        if not any(per_row):
+            return self.constant(fixed, np.int64)
+        return self.op("Add", self.op("Mul", self._rows, self.sizes(per_row)), self.sizes(fixed))
+
+    def cast(self, x: Value | str, dtype: Any) -> str:
+        return self.op("Cast", x, to=element_type(dtype))
+
+    def reshape(self, x: Value | str, shape: Iterable[Any]) -> str:
+        return self.op("Reshape", x, self.sizes(shape))
+
+    def transpose(self, x: Value | str, order: Sequence[int]) -> str:
+        order = [int(axis) for axis in order]
+        return self.op("Identity", x) if order == sorted(order) else self.op("Transpose", x, perm=order)
+
+    def positions(self, shape: Sequence[Any], axis: int) -> str:
+        """An array of this shape that holds each value's index on one axis."""
+        limits = (
+            self.constant(0, np.int64),
+            self.reshape(self.sizes([shape[axis]]), []),
+            self.constant(1, np.int64),
+        )
+        line = self.reshape(self.op("Range", *limits), [-1 if a == axis else 1 for a in range(len(shape))])
+        return self.op("Expand", line, self.sizes(shape))
