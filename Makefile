@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-extended lint bench
+.PHONY: demo test test-extended lint docs bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
@@ -11,7 +11,7 @@ test: $(VENV)/.test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --ignore tests/extended
 
 # Needs PyTorch, downloads and a few minutes: see docs/contributing.md.
-test-extended: $(VENV)/.test $(VENV)/.reference
+test-extended: $(VENV)/.extended
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 tests/extended
 
 lint: $(VENV)/.lint
@@ -19,6 +19,9 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check
 	$(BIN)/pyright --pythonpath $(BIN)/python
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks

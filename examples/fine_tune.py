@@ -23,7 +23,7 @@ features = jn.Model(
 loss = jn.losses.CrossEntropy(label_smoothing=0.1)
 
 # The features do not change while the head learns, so they are computed once.
-head = jn.fit(jn.Dense(len(names)), features(x), y, loss=loss, epochs=100, batch_size=32).model
+head = jn.fit(jn.Dense(len(names)), features(x), y, loss=loss, epochs=10, batch_size=32).model
 net = jn.Sequential(scale, resnet=resnet.net, head=head.net)
 probe = jn.Model(net, features.params | {"head": head.params}, features.state)
 tuned = jn.fit(
@@ -31,9 +31,10 @@ tuned = jn.fit(
     x,
     y,
     loss=loss,
-    optimizer=jn.Recipe(learning_rate=3e-4),
-    freeze=["resnet/stem", "resnet/stage_[12]"],
-    epochs=1 if options.quick else 8,
+    optimizer=jn.Recipe(learning_rate=5e-4),
+    # Statistics of small batches of other pictures would change the features under the new head.
+    freeze=["resnet/stem", "resnet/stage_[12]", "*batchnorm*"],
+    epochs=1 if options.quick else 6,
     batch_size=32,
 ).model
 

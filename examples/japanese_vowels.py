@@ -53,6 +53,13 @@ def accuracy(train, test, seed):
     return jn.evaluate(run.model, x, y, mask=mask, **SCORING)["accuracy"]
 
 
+def nearest_average(train, test):
+    """The baseline's accuracy."""
+    known, new = (x.sum(axis=1) / mask.sum(axis=1, keepdims=True) for x, _, mask in (train, test))
+    speakers = np.stack([known[train[1] == speaker].mean(axis=0) for speaker in range(9)])
+    return np.mean(((new[:, None] - speakers) ** 2).sum(axis=2).argmin(axis=1) == test[1])
+
+
 def folds(data):
     """Pairs of training and held-out data. Each holds out a run of every speaker's 30 recordings."""
     fold = np.arange(len(data[0])) % 30 * FOLDS // 30
@@ -71,6 +78,9 @@ if __name__ == "__main__":
         )
     train = read(options.folder / "JapaneseVowels_TRAIN.ts")
     splits = folds(train) if options.validate else [(train, read(options.folder / "JapaneseVowels_TEST.ts"))]
+    print(
+        f"the nearest speaker's average frame: {np.mean([nearest_average(*split) for split in splits]):.2%}"
+    )
     for seed in range(options.seeds):
         score = np.mean([accuracy(*split, seed) for split in splits])
         print(f"seed {seed}: {'validation' if options.validate else 'test'} accuracy {score:.2%}")
