@@ -315,3 +315,16 @@ def test_uint8_inputs_act_as_their_values_whatever_comes_first(first):
         jn.value_and_grad(net, jn.losses.cross_entropy, backprop=b) for b in ("manual", "autodiff")
     )
     assert_close(manual(params, state, pixels, y), auto(params, state, pixels.astype(np.float32), y))
+
+
+def test_a_single_row_is_checked_like_many():
+    x = np.float32([[1, 2], [-np.inf, 0], [3, -1]])
+    net = jn.Graph(
+        [jn.Node("a", jn.ReLU(), "x"), jn.Node("b", jn.Function(jnp.sqrt), "x")], outputs=("a", "b")
+    )
+    model = jn.Model(net, {}, {})
+    assert_close(model(x[:1]), {"a": x[:1], "b": np.sqrt(x[:1])})
+    with pytest.raises(jn.DataError, match="holds -inf"):
+        jn.Model(jn.ReLU(), {}, {})(x[1:2])
+    with pytest.raises(jn.DataError, match="node 'b'"):
+        model(x[2:])

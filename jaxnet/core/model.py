@@ -37,9 +37,19 @@ class Model:
             return self.net.apply(self.params, self.state, x, mask=mask)[0]
         if batch_size is not None:
             require_count("Model", batch_size=batch_size)
+        elif mask is None and (output := self._predict_one(x)) is not None:
+            return output
         outputs = self._predict(*checked_inputs(self.net, x, mask), batch_size)
         first = jax.tree.leaves(x)[0] if isinstance(x, dict | tuple) else x
         return jax.device_put(outputs) if isinstance(first, jax.Array) else outputs
+
+    def _predict_one(self, x: Any) -> Tree:
+        """For one row of floats, checked while it is computed. None leaves it to the general way."""
+        if type(x) is not np.ndarray or x.dtype != np.float32 or x.ndim < 2 or len(x) != 1 or not x.size:
+            return None
+        parts, structure = jax.tree.flatten(_predictor(self.net)(self.params, self.state, x, None))
+        sound, parts = np.isfinite(x).all(), [np.array(part) for part in parts]
+        return structure.unflatten(parts) if sound and not any(np.isnan(p).any() for p in parts) else None
 
     def _predict(self, x: Tree, mask: Tree, batch_size: int | None) -> Tree:
         predict, rows, start, outputs = _predictor(self.net), count_rows(x=x), 0, []
