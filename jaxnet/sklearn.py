@@ -177,4 +177,5 @@ def _checked_weights(given: Any, rows: int) -> Numbers:
         raise DataError(f"sample_weight, row {(weights < 0).argmax()}, is negative")
     if not weights.any():
         raise DataError("every sample weight is zero")
-    return weights
+    # Unequal whole numbers count as copies of rows, as in scikit-learn. Of others, only the ratios matter.
+    return weights if np.ptp(weights) and not (weights % 1).any() else weights / weights[weights > 0].mean()

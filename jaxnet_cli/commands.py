@@ -2,6 +2,7 @@
 
 import os
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ _REPORTED_ROWS = 10_000
 
 def train(args: Namespace) -> None:
     _check_outputs(args)
-    table, kinds, classes = reading.for_training(args)
+    table, kinds, classes, decimal_comma = reading.for_training(args)
     training, test = _split(table, classes, args.test)
     frame, weights = Frame(training.x), np.ones(len(training.x))
     task, other = ("classification", "regression") if classes else ("regression", "classification")
@@ -41,7 +42,8 @@ def train(args: Namespace) -> None:
     options = {"epochs": args.epochs, "seed": args.seed, "progress": True}
     y = target_columns(training.y)
     predictor, runs = learn(frame, y, weights, columns, Classes if classes else Amounts, **options)
-    predictor.save(args.out)
+    schema = replace(predictor.schema, missing=args.missing, decimal_comma=decimal_comma)
+    Predictor(schema, predictor.ensemble).save(args.out)
     say(f"wrote {args.out}")
     scores = scoring.scores(predictor, test, training.y) if test else {}
     facts = _facts(predictor.schema) | {"training_rows": frame.rows, "test_rows": len(table.x) - frame.rows}

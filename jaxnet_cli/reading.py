@@ -3,7 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +12,9 @@ import pyarrow as pa
 from jaxnet.core.errors import DataError
 from jaxnet.tables.frames import Kind
 from jaxnet.tables.predictor import Schema
+from jaxnet.tables.spelling import GAPS_AMONG_NUMBERS, as_text, places
 from jaxnet.tables.targets import Classes
-from jaxnet_cli.files.arrow import only, pc
+from jaxnet_cli.files.arrow import matches, only, pc
 from jaxnet_cli.files.cells import guess_kind, typed
 from jaxnet_cli.files.sheet import Options, Sheet, listed, shown
 from jaxnet_cli.files.source import open_sheet
@@ -34,8 +35,16 @@ def say(message: str) -> None:
     print(message, file=sys.stderr)
 
 
-def for_training(args: Namespace) -> tuple[Table, dict[str, Kind], bool]:
-    """The rows that have a target, the kinds that need no more guessing, and whether there are classes."""
+class Training(NamedTuple):
+    """The rows that have a target, the kinds that need no more guessing, and what the file was like."""
+
+    table: Table
+    kinds: dict[str, Kind]
+    classes: bool
+    decimal_comma: bool
+
+
+def for_training(args: Namespace) -> Training:
     sheet, options = _open(args, args.target)
     targets = [*dict.fromkeys(sheet.find(args.target))]
     asked: dict[str, Kind] = {}
@@ -60,8 +69,16 @@ def for_training(args: Namespace) -> tuple[Table, dict[str, Kind], bool]:
     )
     if classes:
         labels = typed(sheet, dict.fromkeys(targets, "category"), options)
-        columns |= {name: only(columns[name].is_valid(), labels[name]) for name in targets}
-    return _with_targets(_table(columns, inputs, targets)), told, classes
+        columns |= {name: _as_labels(only(columns[name].is_valid(), labels[name])) for name in targets}
+    return Training(_with_targets(_table(columns, inputs, targets)), told, classes, "comma" in sheet.styles)
+
+
+def _as_labels(texts: pa.Array) -> pa.Array:
+    """Whole numbers and Booleans as such, as a frame would hold them."""
+    for pattern, kind in (r"0|-?[1-9]\d{0,14}", pa.int64()), ("True|False", pa.bool_()):
+        if pc.all(matches(texts, pattern)).as_py():
+            return texts.cast(kind)
+    return texts
 
 
 def _are_classes(targets: list[pa.Array]) -> bool:
@@ -88,9 +105,30 @@ def for_model(args: Namespace, schema: Schema, with_targets: bool) -> Table:
         kinds[name] = "category" if isinstance(schema.targets, Classes) else "number"
     sheet, options = _open(args, [*kinds])
     spelled = dict(zip(kinds, sheet.find(kinds), strict=True))
-    columns = typed(sheet, {spelled[name]: kind for name, kind in kinds.items()}, options)
-    table = _table({name: columns[spelled[name]] for name in kinds}, inputs, targets)
+    sheet.styles.update(["comma"] if schema.decimal_comma else [])
+    options = replace(options, missing=options.missing or (schema.missing and [*schema.missing]) or None)
+    amounts: dict[str, Kind] = {spelled[name]: kind for name, kind in kinds.items() if kind != "category"}
+    texts: dict[str, Kind] = {spelled[name]: kind for name, kind in kinds.items() if kind == "category"}
+    # NA may be one of the model's categories, so the model is left to say what is a gap.
+    read = typed(sheet, amounts, options) | typed(
+        sheet, texts, replace(options, missing=options.missing or [])
+    )
+    columns = {name: read[spelled[name]] for name in kinds}
+    if with_targets and isinstance(schema.targets, Classes):
+        for name, labels in zip(targets, schema.targets.labels, strict=True):
+            columns[name] = _as_known(columns[name], [*map(as_text, labels)])
+    table = _table(columns, inputs, targets)
     return _with_targets(table) if with_targets else table
+
+
+def _as_known(cells: pa.Array, labels: list[str | None]) -> pa.Array:
+    """Classes in the model's spelling. One that it lacks stays, unless it looks like a gap."""
+    found = cells.drop_null().unique()
+    spelled = [
+        labels[place] if place >= 0 else None if text.lower() in GAPS_AMONG_NUMBERS else text
+        for text, place in zip(found.to_pylist(), places(found.to_pylist(), labels), strict=True)
+    ]
+    return pa.array(spelled, pa.string()).take(pc.index_in(cells, found))
 
 
 def _open(args: Namespace, expected: Sequence[str]) -> tuple[Sheet, Options]:

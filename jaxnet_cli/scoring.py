@@ -5,8 +5,9 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 
-from jaxnet.tables.frames import Frame, as_text
+from jaxnet.tables.frames import Frame
 from jaxnet.tables.predictor import Predictor
+from jaxnet.tables.spelling import as_text
 from jaxnet.tables.targets import Classes
 from jaxnet_cli.files.sheet import listed, shown
 from jaxnet_cli.reading import Table, say
@@ -23,10 +24,10 @@ def scores(predictor: Predictor, table: Table, known: pa.Table) -> Scores:
     if isinstance(targets, Classes):
         answers = zip(targets.names, targets.labels, predictor.log_probabilities(frame), strict=True)
         for name, labels, log_probabilities in answers:
-            true, texts = table.y[name].to_pylist(), [as_text(label) for label in labels]
+            true, texts = [*map(str, table.y[name].to_pylist())], [*map(as_text, labels)]
             if unseen := sorted({*true} - {*texts}):
                 say(f"these classes were not trained on, and count as mistakes: {listed(unseen)}")
-            shares = Counter(known[name].to_pylist())
+            shares = Counter(map(str, known[name].to_pylist()))
             constant = np.array([[*shares.values()]]) / shares.total()
             found[name] = {
                 "model": _of_classes(np.exp(log_probabilities), texts, true),

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 import jaxnet as jn
+from jaxnet.sklearn import NetClassifier, load
 from jaxnet_cli import reading
 from jaxnet_cli.__main__ import _parser, main
 
@@ -32,7 +33,7 @@ def saved(**options):
 def read(tmp_path, data, *flags, target="kind"):
     (tmp_path / "data").write_bytes(data if isinstance(data, bytes) else data.encode())
     arguments = ["train", str(tmp_path / "data"), "--target", target, "--out", "-", *flags]
-    table, kinds, classes = reading.for_training(_parser().parse_args(arguments))
+    table, kinds, classes, _ = reading.for_training(_parser().parse_args(arguments))
     return [column.to_pylist() for part in table for column in part.columns], [*kinds.values()], classes
 
 
@@ -147,6 +148,34 @@ def test_the_score_is_from_unseen_rows(run, tmp_path):
     scores = json.loads(run("train noise --target c0 --out model --epochs 30 --json")[1])["scores"]["c0"]
     assert scores["model"]["rmse"] > 0.9 * scores["baseline"]["rmse"]
     assert len(run("predict model noise")[1].splitlines()) == 151
+
+
+def test_a_model_from_python_reads_its_own_categories_in_a_file(run, tmp_path):
+    levels = np.arange(120) % 6
+    x = pd.DataFrame({"c": np.array(["true", " Asia", "NA", "1.0", None, "x"])[levels], "same": 1})
+    y = pd.Series(np.array(["true", "false", "NA", "-", "1.0", "b"])[levels], name="y")
+    NetClassifier(members=2, epochs=60, random_state=0).fit(x, y).save(tmp_path / "model")
+    x.assign(y=y).to_csv(tmp_path / "all.csv", index=False)
+    result = json.loads(run("evaluate model all.csv --json")[1])
+    assert (result["rows"], result["scores"]["y"]["model"]["accuracy"]) == (120, 1)
+
+
+def test_a_model_remembers_how_its_file_was_written(run, tmp_path):
+    rows = [f"0{1000 + n % 2}\t{['0,5', '-999,0'][n // 2 % 2]}\t{n % 2}" for n in range(40)]
+    (tmp_path / "data").write_text("\n".join(["zip\trate\ty", *rows]))
+    assert (
+        "'rate': number, with gaps" in run("train data --target y --out model --missing -999 --epochs 60")[2]
+    )
+    assert load(tmp_path / "model").predict(pd.DataFrame({"zip": [1001, 1000], "rate": 0.5})).tolist() == [
+        1,
+        0,
+    ]
+    (tmp_path / "new").write_text("zip\trate\n01001\t-999\n01001\tNA\n")
+    assert "'NA' is not a number" in run("predict model new")[2]
+    (tmp_path / "new").write_text("zip\trate\n01001\t-999\n01001\t\n")
+    assert len({*run("predict model new --uncertainty")[1].splitlines()[1:]}) == 1
+    (tmp_path / "new").write_text("zip\trate\n01001\t4.500\n")
+    assert "Say which with --decimal" in run("predict model new")[2]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,8 @@ import jaxnet as jn
 from jaxnet.sklearn import NetClassifier, NetRegressor, load
 from jaxnet.tables import recipe
 from jaxnet.tables.columns import encode, learn_columns
-from jaxnet.tables.frames import Frame
+from jaxnet.tables.frames import Frame, target_columns
+from jaxnet.tables.targets import Classes
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -115,6 +116,44 @@ def test_integer_categories_keep_their_meaning_beside_a_gap():
     assert_close(later["flags"], [[1, 0, 0], [0, 0, 0], [0, 0, 0]], 0)
 
 
+DAYS = pd.to_datetime(["2024-01-01", "2024-02-01", "2024-03-05"])
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "kind"),
+    [
+        (DAYS.as_unit("ns"), DAYS.date, "category"),
+        (np.float32([0.1, 0.2, 0.3]), [0.1, 0.2, 0.3], "category"),
+        (["01234", "TRUE", None], ["1234", True, "N/A"], "category"),
+        (DAYS, ["2024-01-01T00:00:00Z", "2024-02-01 01:00:00+01:00", "2024-03-05"], None),
+        ([1.5, np.nan, 2], ["1.5", "", " 2"], None),
+        (DAYS - DAYS[0], pd.Series(DAYS - DAYS[0], dtype=object), None),
+    ],
+)
+def test_another_spelling_or_dtype_gives_the_same_inputs(first, later, kind):
+    columns, expected = encoded(pd.DataFrame({"a": first}), **{"a": kind} if kind else {})
+    assert_close(encode(columns, Frame(pd.DataFrame({"a": later}))), expected, 0)
+    assert kind or encoded(pd.DataFrame({"a": later}))[0] == columns
+
+
+def test_names_need_not_be_text():
+    x = pd.DataFrame({2020: [1.0, 2, 4], "b": [5.0, 3, 1], 2021: [datetime.time(h) for h in (1, 2, 2)]})
+    columns, expected = encoded(x)
+    assert Frame(x).named
+    assert_close(encode(columns, Frame(x.iloc[:, ::-1])), expected, 0)
+
+
+def test_labels_of_any_type():
+    for y, labels in [
+        (pd.Series([2, 1, 2], dtype=object), (1, 2)),
+        (pd.Series(pd.cut([1, 3, 3], [0, 2, 4])), ("(0, 2]", "(2, 4]")),
+        (pd.Series(DAYS.date), ("2024-01-01", "2024-02-01", "2024-03-05")),
+    ]:
+        classes = Classes.learn(target_columns(y), np.ones(3))
+        assert classes.labels == (labels,)
+        assert classes.encode(target_columns(y))[1].all()
+
+
 def test_many_categories_stay_few():
     codes = np.random.default_rng(0).integers(20_000, size=50_000)
     (column,), x = encoded(pl.DataFrame({"code": codes}), code="category")
@@ -146,6 +185,7 @@ def test_bad_targets_and_kinds():
     for model, y, message in [
         (NetClassifier(), pd.Series(["a", None, "b"], name="kind"), "'kind' is missing or NaN in row 1"),
         (NetRegressor(), pl.Series([1.0, 2.0, np.nan]), "NaN in row 2"),
+        (NetClassifier(), ["a", "b", np.nan], "missing or NaN in row 2"),
         (NetRegressor(), [1, 2], "X has 3, y has 2"),
         (NetRegressor(kinds={"sise": "ignore"}), [1, 2, 3], "Did you mean 'size'"),
     ]:
@@ -166,7 +206,7 @@ def test_probabilities_are_calibrated_and_follow_the_weights():
 def test_few_distinct_rows_are_all_learned():
     bits = np.random.default_rng(0).integers(2, size=(5000, 3))
     y = pd.DataFrame({"parity": bits.sum(1) % 2 == 1, "count": bits.sum(1).astype(str)})
-    model = NetClassifier(members=2, random_state=0).fit(bits, y)
+    model = NetClassifier(members=2, random_state=0).fit(bits, y, sample_weight=np.full(5000, 1e-6))
     assert (model.predict(bits) == y.to_numpy()).all()
     assert [p.shape for p in model.predict_proba(bits[:1])] == [(1, 2), (1, 4)]
 

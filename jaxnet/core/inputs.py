@@ -42,7 +42,7 @@ def as_arrays(data: Any, name: str) -> Tree:
         )
     if array.ndim == 0:
         raise DataError(f"{name} must have one row for each example, got the single value {array}")
-    return array
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def labelled(tree: Tree, name: str) -> dict[str, np.ndarray]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxnet.core.errors import DataError, suggest
 from jaxnet.core.layer import Config
+from jaxnet.tables import spelling
 from jaxnet.tables.frames import Cells, Frame, Kind, Numbers
 
 _SOFT_LIMIT = 3
@@ -93,10 +94,9 @@ class Categories(Config):
         return len(self.levels) + 1 if len(self.levels) > _MOST_FLAGS else 0
 
     def parts(self, cells: Cells) -> Iterator[Part]:
-        found, places = cells.categories()
-        known = {level: index for index, level in enumerate(self.levels, 1)}
-        ids = np.array([known.get(level, 0) for level in found])[places]
-        yield from [("ids", ids)] if self.ids else (("flags", ids == index) for index in known.values())
+        found, rows = cells.categories()
+        ids = 1 + np.array(spelling.places(found, self.levels))[rows]
+        yield from [("ids", ids)] if self.ids else (("flags", ids == 1 + n) for n in range(len(self.levels)))
 
     def __str__(self) -> str:
         return f"{len(self.levels)} categories" + (", of which one is the gap" if None in self.levels else "")
@@ -116,9 +116,10 @@ Column = Quantity | Categories | Ignored
 
 
 def learn_columns(frame: Frame, weights: Numbers, kinds: Mapping[str, Kind]) -> tuple[Column, ...]:
+    kinds = {str(name): kind for name, kind in kinds.items()}
     for name, kind in kinds.items():
         if name not in frame:
-            raise ValueError(f"kinds names the column '{name}', which is absent. {suggest(str(name), frame)}")
+            raise ValueError(f"kinds names the column '{name}', which is absent. {suggest(name, frame)}")
         if kind not in get_args(Kind):
             raise ValueError(f"'{kind}' is no kind of column. {suggest(str(kind), get_args(Kind))}")
     return tuple(

@@ -2,10 +2,8 @@
 
 import datetime
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from decimal import Decimal
-from numbers import Real
 from typing import Any, Literal, Self
 
 import narwhals as nw
@@ -14,11 +12,12 @@ from jaxtyping import Bool, Float, Int
 from sklearn.utils import check_array
 
 from jaxnet.core.errors import DataError
+from jaxnet.tables.spelling import GAPS_AMONG_NUMBERS, as_text
 
 Kind = Literal["number", "category", "date", "ignore"]
 Numbers = Float[np.ndarray, " rows"]
 
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ][\d:.]+)?")
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _SAMPLE = 10_000
 
 
@@ -39,17 +38,19 @@ class Cells:
     @property
     def kind(self) -> Kind:
         """Text counts as numbers or dates if nearly all of it does, so that a mistyped cell gets an error."""
-        if self.declared or self.values.dtype.kind not in "OUS":
+        if self.declared or not self._is_text:
             return self.declared or ("date" if self.values.dtype.kind == "M" else "number")
         sample = self.values[:: len(self.values) // _SAMPLE + 1].tolist()
-        for value in sample:
-            if not isinstance(value, str | bytes | Real | Decimal | np.generic | datetime.date):
-                raise TypeError(f"in column '{self.name}', an argument must be a string, a number or a date")
-        distinct = set(sample)
-        if distinct and _share(distinct, _is_date) > 0.9:
+        if nested := [value for value in sample if not isinstance(value, Hashable)]:
+            raise TypeError(
+                f"column '{self.name}' holds a {type(nested[0]).__name__}, but each argument must be a "
+                f"string, a number or a date. Split the column up, or pass kinds={{{self.name!r}: 'ignore'}}"
+            )
+        distinct = {value for value in sample if not _spells_gap(value)}
+        if distinct and _share(distinct, _as_seconds) > 0.9:
             return "date"
         codes = all(isinstance(v, str) and v.isdecimal() for v in distinct) and self.values.dtype == object
-        return "number" if not distinct or (_share(distinct, _is_number) > 0.9 and not codes) else "category"
+        return "number" if not distinct or (_share(distinct, _as_number) > 0.9 and not codes) else "category"
 
     def numbers(self) -> Numbers:
         """With NaN in gaps. Durations are in seconds."""
@@ -57,42 +58,47 @@ class Cells:
             raise self._error(0, "a number")
         if self.values.dtype.kind == "m":
             return self._spread(self.values / np.timedelta64(1, "s"))
-        try:
-            values = self.values.astype(np.float64)
-        except (TypeError, ValueError):
-            raise self._error(self._first_not(_is_number), "a number") from None
+        values = self._converted(_as_number, "a number") if self._is_text else self.values.astype(np.float64)
         if np.isinf(values).any():
             raise self._error(int(np.isinf(values).argmax()), "a finite number")
         return self._spread(values)
 
     def seconds(self) -> Numbers:
         """Since 1970 in UTC, with NaN in gaps."""
-        values = self.values
-        if values.dtype.kind != "M":
-            if not all(map(_is_date, values)):
-                raise self._error(self._first_not(_is_date), "a date")
-            values = np.array([_in_utc(value) for value in values], "datetime64[us]")
-        return self._spread(
-            (values.astype("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "s")
-        )
+        if self.values.dtype.kind != "M":
+            return self._spread(self._converted(_as_seconds, "a date"))
+        since = self.values.astype("datetime64[us]") - np.datetime64(0, "us")
+        return self._spread(since / np.timedelta64(1, "s"))
 
     def categories(self) -> tuple[list[str | None], Int[np.ndarray, " rows"]]:
         """The distinct values as text, with None for a gap, and each row's place among them."""
         seen: dict[Any, int] = {}
-        raw = np.array([seen.setdefault(value, len(seen)) for value in self.values.tolist()], int)
+        raw = np.array([seen.setdefault(value, len(seen)) for value in self.objects()], int)
         levels: dict[str | None, int] = {None: 0}
         places = np.array([levels.setdefault(as_text(value), len(levels)) for value in seen], int)
         codes = np.zeros(len(self.present), int)
         codes[self.present] = places[raw]
         return list(levels), codes
 
+    def objects(self) -> list[Any]:
+        """The values as Python's own types. Times in nanoseconds would otherwise come out as integers."""
+        kind = self.values.dtype.kind
+        return (self.values.astype(f"{kind}8[us]") if kind in "mM" else self.values).tolist()
+
     def _spread(self, values: np.ndarray) -> Numbers:
         full = np.full(len(self.present), np.nan)
         full[self.present] = values
         return full
 
-    def _first_not(self, fits: Callable[[Any], bool]) -> int:
-        return next((index for index, value in enumerate(self.values) if not fits(value)), 0)
+    @property
+    def _is_text(self) -> bool:
+        return self.values.dtype.kind in "OUS"
+
+    def _converted(self, convert: Callable[[Any], float | None], wanted: str) -> Numbers:
+        values = [np.nan if _spells_gap(value) else convert(value) for value in self.values.tolist()]
+        if None in values:
+            raise self._error(values.index(None), wanted)
+        return np.array(values, np.float64)
 
     def _error(self, index: int, wanted: str) -> DataError:
         return DataError(
@@ -102,8 +108,8 @@ class Cells:
         )
 
 
-def _share(values: set[Any], fits: Callable[[Any], bool]) -> float:
-    return sum(map(fits, values)) / len(values)
+def _share(values: set[Any], convert: Callable[[Any], float | None]) -> float:
+    return sum(convert(value) is not None for value in values) / len(values)
 
 
 def _is_known(value: Any) -> bool:
@@ -112,36 +118,31 @@ def _is_known(value: Any) -> bool:
     return value is not None and (same is True or same is np.True_)
 
 
-def _is_number(value: Any) -> bool:
+def _spells_gap(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() in GAPS_AMONG_NUMBERS
+
+
+def _as_number(value: Any) -> float | None:
     try:
-        float(value)
+        return value.total_seconds() if isinstance(value, datetime.timedelta) else float(value)
     except (TypeError, ValueError):
-        return False
-    return True
+        return None
 
 
-def _is_date(value: Any) -> bool:
-    if isinstance(value, str) and _ISO_DATE.fullmatch(value):
-        try:
-            value = np.datetime64(value)
-        except ValueError:
-            return False
-    return isinstance(value, datetime.date | np.datetime64)
+def _as_seconds(value: Any) -> float | None:
+    """Of a date, or of its ISO text. Without a zone it is in UTC."""
+    try:
+        moment = (
+            datetime.datetime.fromisoformat(text) if _ISO_DATE.match(text := str(value).strip()) else None
+        )
+    except ValueError:
+        return None
+    return moment and moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
 
 
-def _has_text(rows: list[Any]) -> bool:
-    return np.asarray(rows).dtype.kind == "U"
-
-
-def _in_utc(value: Any) -> Any:
-    return value.astimezone(datetime.UTC).replace(tzinfo=None) if getattr(value, "tzinfo", None) else value
-
-
-def as_text(value: Any) -> str | None:
-    """The same for 3 and 3.0, since a gap turns a column of integers into floats."""
-    if isinstance(value, float | np.floating) and (np.isnan(value) or float(value).is_integer()):
-        return None if np.isnan(value) else str(int(value))
-    return str(value)
+def _as_array(data: Any) -> Any:
+    """NumPy would make text of everything in a list that holds any."""
+    return np.array(data, object) if isinstance(data, list) and np.asarray(data).dtype.kind == "U" else data
 
 
 class Frame(Mapping[str, Cells]):
@@ -151,15 +152,13 @@ class Frame(Mapping[str, Cells]):
         frame = nw.from_native(data, eager_only=True, pass_through=True)
         if isinstance(frame, nw.DataFrame):
             self._data: Any = frame
-            self.named = all(isinstance(name, str) for name in frame.columns)
+            self.named = frame.columns != [*range(frame.shape[1])]
             if not all(frame.shape):
                 raise DataError(f"the table is empty: it has {frame.shape[0]} rows, {frame.shape[1]} columns")
         else:
-            # A list that mixes text and numbers would otherwise become all text.
-            data = np.array(data, object) if isinstance(data, list) and _has_text(data) else data
-            self._data, self.named = check_array(data, dtype=None, ensure_all_finite=False), False  # pyright: ignore
+            self._data, self.named = check_array(_as_array(data), dtype=None, ensure_all_finite=False), False  # pyright: ignore
         self.rows, width = self._data.shape
-        names = self._data.columns if self.named else [f"x{index}" for index in range(width)]
+        names = map(str, self._data.columns) if self.named else [f"x{index}" for index in range(width)]
         self._places = {name: index for index, name in enumerate(names)}
 
     def __getitem__(self, name: str) -> Cells:
@@ -195,7 +194,7 @@ def target_columns(y: Any) -> list[Cells]:
         name = column.name if isinstance(column.name, str) and column.name else "y"
         return [*Frame(column.alias(name).to_frame()).values()]
     if not isinstance(nw.from_native(y, eager_only=True, pass_through=True), nw.DataFrame):
-        y = np.asarray(y)
+        y = np.asarray(_as_array(y))
         y = y[:, None] if y.ndim == 1 else y
     frame = Frame(y)
     if not frame.named:

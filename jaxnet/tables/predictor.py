@@ -27,11 +27,19 @@ _CALIBRATION_VALUES = 2_000_000
 
 @dataclass(frozen=True)
 class Schema(Config):
-    """The `table` entry of a model file. `named` tells whether the columns came with names."""
+    """The `table` entry of a model file.
+
+    Attributes:
+        named: whether the columns came with names.
+        missing: what the command line was told marks a gap.
+        decimal_comma: whether the command line's training file had one.
+    """
 
     columns: tuple[Column, ...]
     named: bool
     targets: Targets
+    missing: tuple[str, ...] | None = None
+    decimal_comma: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

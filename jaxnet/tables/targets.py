@@ -1,6 +1,7 @@
 """What is predicted: classes or amounts, in one column or several."""
 
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,17 @@ def _require_known(cells: Cells, known: Known, weights: Numbers) -> None:
         )
 
 
-def log_softmax(logits: Outputs) -> Outputs:
+def _labels(cells: Cells) -> np.ndarray:
+    """Numbers and Booleans as such, and anything else, such as a date or an interval, as text."""
+    if cells.values.dtype.kind in "biufU":
+        return cells.values
+    values = cells.objects()
+    if all(isinstance(value, Real | np.bool_) for value in values):
+        return np.array(values)
+    return np.array([*map(str, values)], object)
+
+
+def _log_softmax(logits: Outputs) -> Outputs:
     shifted = logits - logits.max(axis=-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
@@ -51,9 +62,7 @@ class Classes(Config):
         labels = []
         for cells in columns:
             _require_known(cells, cells.present, weights)
-            values = cells.values[weights[cells.present] > 0]
-            if values.dtype == object and all(isinstance(value, bool) for value in values):
-                values = values.astype(bool)
+            values = _labels(cells)[weights[cells.present] > 0]
             check_classification_targets(values)
             found = np.unique(values)
             if len(found) > MOST_CLASSES:
@@ -70,7 +79,7 @@ class Classes(Config):
         y = np.full((len(columns[0].present), len(columns)), -1, np.int32)
         for index, (cells, labels) in enumerate(zip(columns, self.labels, strict=True)):
             numbers = {label: number for number, label in enumerate(labels)}
-            y[cells.present, index] = [numbers.get(value, -1) for value in cells.values.tolist()]
+            y[cells.present, index] = [numbers.get(value, -1) for value in _labels(cells).tolist()]
         return y if len(columns) > 1 else y[:, 0], (y >= 0).all(axis=1)
 
     @property
@@ -85,7 +94,7 @@ class Classes(Config):
 
     def log_probabilities(self, logits: Outputs) -> list[Outputs]:
         logits = logits.reshape(len(logits), len(self.names), -1)
-        return [log_softmax(logits[:, index, : len(labels)]) for index, labels in enumerate(self.labels)]
+        return [_log_softmax(logits[:, index, : len(labels)]) for index, labels in enumerate(self.labels)]
 
     def calibrated(self, logits: Outputs, y: np.ndarray, weights: Numbers) -> tuple["Classes", float]:
         """Also gives the factor for the logits that makes these rows likeliest."""

@@ -37,7 +37,7 @@ class Recipe(Config):
         """The optax optimiser for a run of this many steps."""
 
         def rate(step: Int[Array, ""]) -> Float[Array, ""]:
-            done = jnp.minimum((step + 0.5) / steps, 1)
+            done = jnp.minimum((step + 0.5) / float(steps), 1)
             falling = (1 + jnp.cos(jnp.pi * (done - _WARM_UP) / (1 - _WARM_UP))) / 2
             return self.learning_rate * jnp.where(done < _WARM_UP, done / _WARM_UP, falling)
 

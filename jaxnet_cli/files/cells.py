@@ -8,14 +8,12 @@ import pyarrow as pa
 
 from jaxnet.core.errors import DataError
 from jaxnet.tables.frames import Kind
+from jaxnet.tables.spelling import GAPS, GAPS_AMONG_NUMBERS
 from jaxnet_cli.files.arrow import count, matches, only, pc, where
 from jaxnet_cli.files.dates import DATE, read_dates
 from jaxnet_cli.files.numbers import read_numbers
 from jaxnet_cli.files.sheet import Options, Sheet, shown
 
-_GAPS = "", "na", "n/a", "#n/a", "<na>", "n.a.", "nan", "nat", "null", "?", "missing"
-_GAPS_AMONG_NUMBERS = "none", "nil", "-", "--", "\u2013", "\u2014", "."
-"""These are also used as categories."""
 _SAMPLE = 5000
 
 Readings = dict[str, pa.Array]
@@ -79,6 +77,12 @@ def typed(sheet: Sheet, kinds: Mapping[str, Kind], options: Options) -> dict[str
             ) from None
     columns |= _read(sheet, texts["number"], "number", options.decimal)
     columns |= _read(sheet, texts["date"], "date", options.dates)
+    for name in (name for name, kind in kinds.items() if kind == "number"):
+        if len(infinite := where(pc.is_inf(columns[name]))):
+            raise sheet.error(name, int(infinite[0]), "is not a finite number. Mend it or leave it empty")
+        if options.missing:  # -999 may be written as -999.0
+            markers = read_numbers(pa.array(options.missing))["point"].drop_null()
+            columns[name] = only(pc.invert(pc.is_in(columns[name], markers)), columns[name])
     return {name: columns[name] for name in kinds}
 
 
@@ -98,7 +102,7 @@ def _stored(cells: pa.Array, kind: Kind) -> pa.Array:
 def _text(cells: pa.Array, options: Options, kind: Kind) -> pa.Array:
     """Trimmed, and with nulls for gaps."""
     cells = pc.utf8_trim_whitespace(cells.cast(pa.string()))
-    gaps = _GAPS if kind == "category" else _GAPS + _GAPS_AMONG_NUMBERS
+    gaps = GAPS if kind == "category" else GAPS_AMONG_NUMBERS
     gaps = gaps if options.missing is None else ("", *map(str.lower, options.missing))
     return only(pc.invert(pc.is_in(pc.utf8_lower(cells), pa.array(gaps))), cells)
 
@@ -127,6 +131,7 @@ def _read(sheet: Sheet, texts: dict[str, pa.Array], kind: str, style: str | None
             raise sheet.error(name, int(bad[0]), f"is not a {kind}{how}{others}. {mend}")
     if style is None and len(set(fits.values())) == 1:
         _require_one_meaning(sheet, texts, readings, kind)
+    sheet.styles.add(chosen)
     return {name: read[chosen] for name, read in readings.items()}
 
 
@@ -135,8 +140,13 @@ def _require_one_meaning(
 ) -> None:
     for name, read in readings.items():
         for row in where(pc.not_equal(*read.values()))[:1].tolist():
-            # 1.234 is a fraction, except where semicolons suggest a country that writes thousands so.
-            if kind == "date" or sheet.separator == ";" or "," in texts[name][row].as_py():
+            # 1.234 is a fraction, unless something suggests a country that writes thousands so.
+            if (
+                kind == "date"
+                or sheet.separator == ";"
+                or "comma" in sheet.styles
+                or "," in texts[name][row].as_py()
+            ):
                 flag = "--decimal" if kind == "number" else "--dates"
                 meanings = " or ".join(
                     str(values[row].as_py()).removesuffix(" 00:00:00") for values in read.values()

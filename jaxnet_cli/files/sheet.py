@@ -1,7 +1,7 @@
 """A file's columns before their cells are understood."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +29,8 @@ class Sheet:
     """Where the user finds a row, such as "line 12". It may be slow."""
     separator: str | None = None
     notes: tuple[str, ...] = ()
+    styles: set[str] = field(default_factory=set)
+    """The decimal marks and orders of dates that have been met, here or in the training file."""
 
     @property
     def rows(self) -> int:
