@@ -129,9 +129,11 @@ class Bench:
 
     def calibrate(self) -> int:
         """Choose the epochs (or predictions) that fill a round, and warm up with that many."""
+        # `fit` includes the set-up that peers do before the clock starts, so its rounds are longer.
+        wanted = ROUND_SECONDS * (4 if self.name == "jaxnet" and not self.workload.predict else 1)
         self.repeats = 1
-        while (seconds := self.time()) < 0.75 * ROUND_SECONDS:
-            self.repeats = ceil(self.repeats * ROUND_SECONDS / seconds)
+        while (seconds := self.time()) < 0.75 * wanted:
+            self.repeats = ceil(self.repeats * wanted / seconds)
         return self.repeats
 
     def round(self) -> float:

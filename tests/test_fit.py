@@ -429,3 +429,24 @@ def test_bfloat16_keeps_float32_weights(path):
     narrow, full = jn.fit(NET, X, Y, precision="bfloat16", **options), jn.fit(NET, X, Y, **options)
     assert {leaf.dtype for leaf in jax.tree.leaves(narrow.model)} == {np.dtype("float32")}
     assert 1e-6 < abs(narrow.history["loss"] - full.history["loss"]).max() < 1e-2
+
+
+def test_optimizers_share_a_program_only_if_they_are_equal():
+    x, y = blobs(12)
+    rate = [0.1]
+
+    def weights(optimizer):
+        return jn.fit(jn.Dense(3), x, y, loss=CE, optimizer=optimizer, epochs=2).model.params["w"].tobytes()
+
+    mine = optax.sgd(lambda step: rate[0])
+    different = [
+        optax.sgd(0.3),
+        optax.sgd(0.3, 0.5),
+        optax.sgd(0.3, 0.5, True),
+        jn.Recipe(),
+        jn.Recipe(0.1),
+        mine,
+    ]
+    found = [*map(weights, different)]
+    rate[0] = 0.2
+    assert len({*found, weights(mine)}) == 7

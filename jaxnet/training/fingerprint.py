@@ -8,6 +8,7 @@ import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from types import CellType, FunctionType
 from typing import Any
 
 import jax
@@ -16,7 +17,9 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jaxnet.core.device import compiled
+from jaxnet.training.recipe import Recipe
 
+_TRUSTED = "optax.", "jaxnet."
 _CAPACITY = 128
 _programs: OrderedDict[Hashable, "_Program"] = OrderedDict()
 _lock = threading.Lock()
@@ -26,16 +29,38 @@ class _Program:
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         self.function = function
         self.call = compiled(lambda *args: self.function(*args), **options)
+        self.speeds: dict[Hashable, float] = {}
 
 
-def compiled_once(key: Hashable, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def compiled_once(key: Hashable, function: Callable[..., Any], **options: Any) -> _Program:
     """The compiled function, sharing its code with all that were lately given the same key."""
     with _lock:
         _programs[key] = program = _programs.pop(key, None) or _Program(function, options)
         program.function = function  # new shapes are traced from the function that matches the key now
         if len(_programs) > _CAPACITY:
             _programs.popitem(last=False)
-    return program.call
+    return program
+
+
+def construction(value: Any, depth: int = 20) -> Hashable | None:
+    """What an optimiser is built of, if that is only numbers and optax's or jaxnet's own functions.
+
+    Those read nothing but their closures, so this tells as much as a trace, in far less time.
+    """
+    if value is None or type(value) in (bool, int, float, str):
+        return type(value), value
+    if isinstance(value, FunctionType) and value.__globals__.get("__name__", "").startswith(_TRUSTED):
+        own = value.__code__
+        cells = (None if cell == CellType() else cell.cell_contents for cell in value.__closure__ or ())
+        parts = [*cells, value.__defaults__, tuple((value.__kwdefaults__ or {}).items())]
+    elif isinstance(value, tuple | list | Recipe) and type(value).__module__.startswith(
+        ("builtins", *_TRUSTED)
+    ):
+        own, parts = type(value), vars(value).values() if isinstance(value, Recipe) else value
+    else:
+        return None
+    found = [construction(part, depth - 1) if depth else None for part in parts]
+    return None if None in found else (own, *found)
 
 
 def fingerprint(function: Callable[..., Any], *args: Any) -> Hashable:

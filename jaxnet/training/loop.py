@@ -14,6 +14,7 @@ from jaxnet.core.model import Model
 from jaxnet.gradients.objective import make_objective
 from jaxnet.training import divergence
 from jaxnet.training.checkpoints import Checkpoint
+from jaxnet.training.data import Examples
 from jaxnet.training.devices import leads, place
 from jaxnet.training.divergence import Stretch
 from jaxnet.training.evaluate import Scorer
@@ -70,13 +71,19 @@ class Loop:
         feed = self.data.feed(
             [(member.seed, member.rows) for member in self.group.seats], plan.pieces, ledger.step
         )
-        pace = max(
-            1,
-            int(
-                _FIRST_CHUNK_FLOPS
-                / (plan.size * self.data.step_flops(self.group.members[0].rows) + _STEP_OVERHEAD_FLOPS)
-            ),
+        flops = plan.size * self.data.step_flops(self.group.members[0].rows) + _STEP_OVERHEAD_FLOPS
+        # Each call has a cost, so a program that has run before starts at its known speed.
+        speeds = plan.program.speeds if self.data.in_memory and self.data.devices is None else {}
+        sizes = (
+            flops,
+            len(self.data.examples),
+            len(self.data.held) if isinstance(self.data.held, Examples) else 0,
         )
+
+        def steps_at(speed: float) -> int:
+            return int(speed * min(_CHUNK_SECONDS, deadline - time.monotonic()))
+
+        pace = max(1, int(_FIRST_CHUNK_FLOPS / flops), steps_at(speeds.get(sizes, 0)))
         recent: list[Stretch] = []
         upcoming: Chunk | None = None
 
@@ -100,10 +107,9 @@ class Loop:
                 jax.block_until_ready(log)
                 seconds = time.monotonic() - started
                 self.done = carry, self._booked(carry, log, recent)
-            measured = int(chunk.steps * min(_CHUNK_SECONDS, deadline - time.monotonic()) / (seconds + 1e-6))
-            pace = max(
-                measured, 1 if len(recent) > 1 else pace
-            )  # the first chunk's time may include compiling
+            speeds[sizes] = chunk.steps / (seconds + 1e-6)
+            least = 1 if len(recent) > 1 else pace  # the first chunk's time may include compiling
+            pace = max(steps_at(speeds[sizes]), least)
             self._show()
             pace, late, save, told = self._agreed(pace, time.monotonic() >= deadline, self._called_back(due))
             if save and self.checkpoint:

@@ -17,7 +17,7 @@ from jaxnet.core.paths import Tree
 from jaxnet.gradients.objective import Batch
 from jaxnet.training.devices import Devices
 from jaxnet.training.feeds import Chunk
-from jaxnet.training.fingerprint import compiled_once, fingerprint
+from jaxnet.training.fingerprint import compiled_once, construction, fingerprint
 from jaxnet.training.step import Carry, Rows, Step
 
 
@@ -76,13 +76,18 @@ def draw(data: Batch, order: Int[Array, " rows"], layout: Layout) -> tuple[Batch
 
 
 class Program:
-    """Compiled functions that start and advance training. Their inputs are never donated or changed."""
+    """Compiled functions that start and advance training. Their inputs are never donated or changed.
+
+    Attributes:
+        speeds: the steps a second that earlier runs of it reached, by the sizes of their groups and data.
+    """
 
     def __init__(self, make_step: Callable[[dict[str, Any]], Step], layout: Layout, key: Hashable) -> None:
         self.make_step, self.layout = make_step, layout
         whole = layout.devices and layout.devices.whole
-        self.start = compiled_once(("start", key), self._each(self._start), out_shardings=whole)
-        self._compiled = compiled_once(("advance", key), self._each(self._advance), out_shardings=whole)
+        self.start = compiled_once(("start", key), self._each(self._start), out_shardings=whole).call
+        shared = compiled_once(("advance", key), self._each(self._advance), out_shardings=whole)
+        self._compiled, self.speeds = shared.call, shared.speeds
 
     def advance(self, carry: Carry, traits: Traits, chunk: Chunk, held: Batch | None) -> tuple[Carry, Log]:
         """Start a chunk of steps. The result is ready later: meanwhile the host is free."""
@@ -179,13 +184,14 @@ def find_program(
 
     step = None if traits.settings else make_step({})
     if step is not None and step.objective.is_builtin and step.augment is None:
-        # The common case, in which only the optimiser has to be traced to be recognised.
+        # The common case, in which only the optimiser has to be recognised.
         def update(params: Params, grads: Params, loss: Array) -> Tree:
             start = step.optimizer.init(params)
             return start, step.updates(params, start, grads, loss, lambda p: jax.tree.leaves(p)[0].sum())
 
         loss = jax.ShapeDtypeStruct((), float_type(jax.tree.leaves(params)[0]))
-        key: Hashable = step.objective, step.frozen, step.pieces, fingerprint(update, params, params, loss)
+        optimizer = construction(step.optimizer) or fingerprint(update, params, params, loss)
+        key: Hashable = step.objective, step.frozen, step.pieces, optimizer
     else:
         key = fingerprint(whole_step, params, state, traits, batch)
     inputs = jax.tree.structure((params, state, traits, batch)), tuple(jax.tree.leaves(spec(batch)))
