@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-extended lint docs bench
+.PHONY: demo test test-slow test-extended lint docs bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --ignore tests/extended
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --ignore tests/extended -m "not slow"
+
+test-slow: $(VENV)/.test
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --ignore tests/extended -m slow
 
 # Needs PyTorch, downloads and a few minutes: see docs/contributing.md.
 test-extended: $(VENV)/.extended

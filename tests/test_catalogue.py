@@ -52,6 +52,7 @@ def test_builtin_backward_uses_no_autodiff(case, monkeypatch):
 
 
 @every_case
+@pytest.mark.slow
 def test_transformations(case, float64):
     """jit and vmap change nothing, and first and second forward derivatives match finite differences."""
     x, key = as_jax(case.x), jax.random.key(0)

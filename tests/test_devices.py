@@ -26,6 +26,7 @@ OPTIONS = {
     [{}, {"accumulate": 2}, {"x": [(X[:40], Y[:40]), (X[40:], Y[40:])], "y": None, "validation": (X, Y)}],
     ids=["plain", "pieces", "stream"],
 )
+@pytest.mark.slow
 def test_several_devices_equal_one(changes):
     arguments = {"x": X, "y": Y} | OPTIONS | changes
     assert_same_run(jn.fit(noisy_net(), devices="all", **arguments), jn.fit(noisy_net(), **arguments), 1e-4)
@@ -75,6 +76,7 @@ except jn.DataError as error:
 """
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one_device_and_one_of_them_prints_and_writes(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

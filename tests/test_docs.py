@@ -15,6 +15,7 @@ def code(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code(page)], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile(code(page), page.name, "exec", dont_inherit=True), {"__name__": "__main__"})

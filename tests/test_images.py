@@ -171,7 +171,7 @@ def test_every_lowering_equals_xla(layer, shape, method, monkeypatch):
     monkeypatch.setattr(lowering, "_MOST_VALUES", 1)
     assert chosen().pieces == (1 if method is lowering.depthwise else 4)
     in_pieces = sweeps(layer, params, x)
-    monkeypatch.setattr(lowering, "on_cpu", lambda: False)
+    monkeypatch.setattr(lowering, "on_cpu", lambda rows: False)
     assert chosen().method is lowering.native
     native, native_mixed = sweeps(layer, params, x), sweeps(layer, narrow, x)
 

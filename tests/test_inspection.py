@@ -255,6 +255,7 @@ HEALTHY = {
 
 
 @pytest.mark.parametrize("family", HEALTHY)
+@pytest.mark.slow
 def test_healthy_networks_pass_in_silence(family):
     net, x, mask = HEALTHY[family]
     for seed in range(3):

@@ -80,7 +80,7 @@ class Classes(Config):
         for index, (cells, labels) in enumerate(zip(columns, self.labels, strict=True)):
             numbers = {label: number for number, label in enumerate(labels)}
             y[cells.present, index] = [numbers.get(value, -1) for value in _labels(cells).tolist()]
-        return y if len(columns) > 1 else y[:, 0], (y >= 0).all(axis=1)
+        return y if len(columns) > 1 else y[:, 0], y.min(axis=1) >= 0
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -137,7 +137,7 @@ class Amounts(Config):
         """Standardised targets, and the rows in which all are known."""
         y = np.stack([cells.numbers() for cells in columns], axis=1)
         y = (y - self.mean) / [std or 1 for std in self.std]
-        return y.astype(np.float32), ~np.isnan(y).any(axis=1)
+        return y.astype(np.float32), ~np.isnan(y.sum(axis=1))
 
     @property
     def shape(self) -> tuple[int, ...]:

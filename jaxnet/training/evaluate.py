@@ -105,4 +105,4 @@ class Scorer:
                 objective.net,
                 fingerprint(objective.score, model.params, model.state, with_rows(batch, 2), None),
             )
-        return compiled_once(("score", key, devices), score, out_shardings=devices and devices.whole)
+        return compiled_once(("score", key, devices), score, out_shardings=devices and devices.whole).call

@@ -20,7 +20,7 @@ def float64():
 
 @pytest.fixture(params=[True, False], ids=["cpu", "accelerator"])
 def each_lowering(request, monkeypatch):
-    monkeypatch.setattr(lowering, "on_cpu", lambda: request.param)
+    monkeypatch.setattr(lowering, "on_cpu", lambda rows: request.param)
 
 
 class Draw:
