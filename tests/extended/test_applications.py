@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import pydoc_data.topics
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -51,7 +52,7 @@ def idx_files(tmp_path, run):
 
 def test_classify_photo(run, capsys):
     run("classify_photo", Path(datasets.__file__).parent / "images/china.jpg", "--quick")
-    assert "palace" in capsys.readouterr().out
+    assert re.search("palace|monastery|castle", capsys.readouterr().out)  # it shows a pagoda
 
 
 @pytest.mark.parametrize("name", ["fine_tune", "faces"])
