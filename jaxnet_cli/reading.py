@@ -106,7 +106,7 @@ def for_model(args: Namespace, schema: Schema, with_targets: bool) -> Table:
     sheet, options = _open(args, [*kinds])
     spelled = dict(zip(kinds, sheet.find(kinds), strict=True))
     sheet.styles.update(["comma"] if schema.decimal_comma else [])
-    options = replace(options, missing=options.missing or (schema.missing and [*schema.missing]) or None)
+    options = replace(options, missing=options.missing or schema.missing or None)
     amounts: dict[str, Kind] = {spelled[name]: kind for name, kind in kinds.items() if kind != "category"}
     texts: dict[str, Kind] = {spelled[name]: kind for name, kind in kinds.items() if kind == "category"}
     # NA may be one of the model's categories, so the model is left to say what is a gap.

@@ -1,13 +1,12 @@
 """A model in evaluation mode, for any number of rows, as StableHLO or ONNX."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from jaxnet.core import paths
-from jaxnet.core.arrays import spec, with_rows
+from jaxnet.core.arrays import with_rows
 from jaxnet.core.extras import require_extra
 from jaxnet.core.inputs import checked_inputs
 from jaxnet.core.model import Model
@@ -26,7 +25,7 @@ def export_stablehlo(path: FilePath, model: Model, x: Any, *, mask: Any = None) 
     function, inputs = _function(model, x, mask)
     closed = jax.jit(lambda *inputs: function(model, *inputs))
     exported = jax.export.export(closed, platforms=("cpu", "cuda", "rocm", "tpu"))(*inputs.values())
-    write_atomically(Path(path).resolve(), bytes(exported.serialize()))
+    write_atomically(path, bytes(exported.serialize()))
 
 
 def export_onnx(path: FilePath, model: Model, x: Any, *, mask: Any = None) -> None:
@@ -44,7 +43,7 @@ def export_onnx(path: FilePath, model: Model, x: Any, *, mask: Any = None) -> No
     program, outputs = jax.make_jaxpr(function, return_shape=True)(model, *inputs.values())
     names = [path for name, tree in inputs.items() for path in paths.flatten({name: tree})]
     document = translate(program, paths.flatten(model), names, [*paths.flatten({"y": outputs})])
-    write_atomically(Path(path).resolve(), document.SerializeToString())
+    write_atomically(path, document.SerializeToString())
 
 
 def _function(model: Model, x: Any, mask: Any) -> tuple[Callable[..., Tree], dict[str, Tree]]:
@@ -53,7 +52,7 @@ def _function(model: Model, x: Any, mask: Any) -> tuple[Callable[..., Tree], dic
         raise TypeError(f"export takes a path and a Model such as run.model, got {type(model).__name__}")
     x, mask = checked_inputs(model.net, x, mask)
     (rows,) = jax.export.symbolic_shape("rows")
-    inputs = {"x": spec(x)} | ({} if mask is None else {"mask": spec(mask)})
+    inputs = {"x": x} | ({} if mask is None else {"mask": mask})
 
     def function(model: Model, x: Tree, mask: Tree = None) -> Tree:
         return model.net.apply(model.params, model.state, x, mask=mask)[0]

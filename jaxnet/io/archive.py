@@ -39,7 +39,7 @@ def write(path: FilePath, **entries: Any) -> None:
         limits.parse(contents)
     except ValueError as error:
         raise ValueError(f"cannot save '{path}', since it would not load: {error}") from None
-    write_atomically(Path(path).resolve(), data)
+    write_atomically(path, data)
 
 
 class Archive:
@@ -105,8 +105,9 @@ def _checksum(contents: str, arrays: dict[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: FilePath, data: bytes) -> None:
     """Whatever happens, `path` holds either all of its old bytes or all of the new ones."""
+    path = Path(path).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:

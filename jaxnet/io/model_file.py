@@ -40,7 +40,7 @@ def read_model(file: Archive) -> Model:
     with file.blamed():
         if not (isinstance(net, Layer) and isinstance(params, dict) and isinstance(state, dict)):
             raise TypeError("it does not hold a network with dicts of parameters and state")
-        hash(net)
+        hash(net)  # fails if an array or a dict stands in place of a setting
         _check_places(net, params, "params")
         _check_places(net, state, "state")
         params, state = jax.tree.map(_placed, (params, state))

@@ -1,6 +1,6 @@
 """A file's columns before their cells are understood."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -18,7 +18,7 @@ class Options:
     header_line: int | None = None
     decimal: str | None = None
     dates: str | None = None
-    missing: list[str] | None = None
+    missing: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)
