@@ -9,6 +9,8 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.core
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxnet.core.layer import Config
@@ -16,10 +18,21 @@ from jaxnet.core.layer import Config
 __all__ = ["Normal", "VarianceScaling", "glorot", "he", "small"]
 
 
+# Compiling the generator for one more size takes far longer than drawing values that are not needed.
+_DRAWN_SIZES = 2**13, 2**18
+
+
 @partial(jax.jit, static_argnums=(1, 2))
+def _draw(key: PRNGKeyArray, size: int, dtype: Any, std: float) -> Float[Array, " size"]:
+    return std * jax.random.normal(key, (size,), dtype)
+
+
 def _normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any, std: float) -> Float[Array, "..."]:
-    # Drawn flat: the generator compiles far faster for one axis than for several.
-    return std * jax.random.normal(key, (math.prod(shape),), dtype).reshape(shape)
+    size = math.prod(shape)
+    values = _draw(key, next((drawn for drawn in _DRAWN_SIZES if drawn >= size), size), dtype, std)
+    if isinstance(values, jax.core.Tracer) or size > _DRAWN_SIZES[-1]:
+        return values[:size].reshape(shape)
+    return jax.device_put(np.asarray(values)[:size].reshape(shape).copy())  # JAX would compile the slice
 
 
 @dataclass(frozen=True)

@@ -267,6 +267,35 @@ def test_a_model_takes_any_number_of_rows_in_a_few_programs():
     assert isinstance(model(jnp.asarray(x[:2])), jax.Array)
 
 
+@pytest.mark.parametrize("rows", [1, 3, 100, 600, 4096 + 4096 + 5])
+def test_a_model_gives_the_same_outputs_under_every_tuning(rows):
+    x = np.random.default_rng(0).normal(size=(rows, 300)).astype(np.float32)
+    model = initial(jn.Sequential(jn.Dense(200), jn.Tanh(), jn.Dense(3)), x)
+    first, second = (model.params[name]["w"] for name in ("dense_0", "dense_1"))
+    expected = np.tanh(np.float64(x) @ np.asarray(first)) @ np.asarray(second)
+    assert_close(model(x), expected)
+    assert_close(jn.evaluate(model, x, np.zeros((rows, 3)), loss=MSE)["loss"], (expected**2).mean())
+    x[-1, -1] = np.inf
+    with pytest.raises(jn.DataError, match=f"row {rows - 1}, position"):
+        model(x)
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (64, 128), (3, 3, 20, 70), (600, 500)])
+def test_first_weights_are_jaxs_own_draws_with_and_without_jit(shape):
+    key, draw = jax.random.key(7), jn.initializers.Normal(0.5)
+    expected = 0.5 * jax.random.normal(key, shape)
+    assert_close(draw(key, shape, jnp.float32), expected, 1e-6)
+    assert_close(jax.jit(lambda key: draw(key, shape, jnp.float32))(key), expected, 1e-6)
+
+
+def test_layers_of_other_sizes_are_initialised_without_compiling():
+    x = blobs()[0]
+    initial(noisy_net(), x)
+    with compilations() as seen:
+        initial(jn.Sequential(jn.Dense(37), jn.BatchNorm(), jn.Dense(41), jn.LayerNorm()), x)
+    assert not seen
+
+
 def test_a_model_passes_through_transformations():
     x = blobs(4)[0]
     model = initial(jn.Sequential(jn.Dense(1)), x)

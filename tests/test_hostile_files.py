@@ -114,6 +114,7 @@ def test_files_past_the_limits_are_refused_under_a_memory_cap(tmp_path):
             file.truncate(size)
     script = """
 import pathlib, resource, sys, pytest, jaxnet as jn
+from jaxnet import *  # the cap is on top of all that can be imported
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**28,) * 2)
 for path in pathlib.Path(sys.argv[1]).iterdir():

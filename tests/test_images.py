@@ -17,7 +17,7 @@ from jaxnet.core import paths, walk
 from jaxnet.core.cost import row_cost
 from jaxnet.core.simplify import simplify
 from jaxnet.layers import lowering
-from jaxnet.training.pieces import pieces
+from jaxnet.training.tuning import pieces
 
 KEY = jax.random.key(0)
 assert_close = partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)
@@ -152,11 +152,12 @@ def test_a_padded_image_gives_what_it_gives_alone():
 @pytest.mark.parametrize(
     ("layer", "shape", "method"),
     [
-        (jn.Conv(5, (3, 3)), (4, 5, 6, 8), lowering.winograd),
+        (jn.Conv(5, (3, 3)), (4, 5, 6, 16), lowering.winograd),
+        (jn.Conv(5, (4, 3), (1, 2), ((7, 1), (0, 2)), (2, 1)), (4, 5, 6, 3), lowering.strips),
         (jn.Conv(6, (3, 2), 2, groups=3), (4, 5, 6, 3), lowering.depthwise),
         (jn.Conv(4, (13,), 3, dilation=2, groups=2), (4, 30, 4), lowering.patches),
     ],
-    ids=["winograd", "depthwise", "patches"],
+    ids=["winograd", "strips", "depthwise", "patches"],
 )
 def test_every_lowering_equals_xla(layer, shape, method, monkeypatch):
     x = np.float32(normal(*shape))

@@ -107,11 +107,30 @@ def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
     assert (saved.read_bytes(), list(saved.parent.iterdir())) == (before, [saved])
 
 
+def test_a_fresh_process_loads_layers_that_it_has_not_named_and_may_begin_under_jit(tmp_path):
+    x = np.float32([[1, 2, 3]])
+    net = jn.Sequential(jn.Dense(4, initializer=jn.initializers.small), jn.RMSNorm(), jn.Remat(jn.GELU()))
+    model = jn.Model(net, *net.init(jax.random.key(0), x))
+    jn.save(tmp_path / "model", model)
+    script = """
+import sys, jax, numpy as np, jaxnet as jn
+model, x = jn.load(sys.argv[1]), np.float32([[1, 2, 3]])
+np.save(sys.argv[2], [jax.jit(lambda: model(x))(), model(x)])
+try:
+    model(x * np.nan)
+except jn.DataError:
+    sys.exit(0)
+sys.exit("the model took itself to be under jit")
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "model", tmp_path / "y.npy"], check=True)
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), [model(x)] * 2, atol=1e-6)
+
+
 def test_importing_changes_no_setting_and_loads_nothing_optional():
     script = """
 import sys, jax, optax
 before = jax.config.values
-import jaxnet
+from jaxnet import *
 assert jax.config.values.items() >= before.items()
 assert not {"matplotlib", "sklearn", "pandas", "torch", "huggingface_hub"} & sys.modules.keys()
 jax.config.update("jax_num_cpu_devices", 2)  # fails if the backend has started

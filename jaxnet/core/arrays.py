@@ -38,6 +38,11 @@ def float_type(x: Any) -> Any:
     return jnp.result_type(float)
 
 
+def filled(size: int, value: float, dtype: Any) -> Float[Array, " size"]:
+    """A new vector of parameters. `jnp.full` would compile a program for each size."""
+    return jax.device_put(np.full(size, value, dtype))
+
+
 def is_float(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.inexact)
 

@@ -1,12 +1,26 @@
 """Choices that depend on the device."""
 
-from collections.abc import Callable
-from typing import Any
+import platform
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, Literal
 
 import jax
-from jax.extend.core import get_opaque_trace_state
 
-_UNTRACED = get_opaque_trace_state()
+Tuning = Literal["tall products", "one thread"] | None
+
+_POLL_SECONDS = 1e-4
+# XLA stops at 256-bit vectors unless asked; the request is harmless on processors without wider ones.
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+_TUNED_OPTIONS = {
+    None: {},
+    # Products go to Eigen, which beats XLA's default library where rows far outnumber columns.
+    "tall products": {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"},
+    # Waking another thread takes longer than a small program does.
+    "one thread": {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"},
+}
 
 
 def on_cpu(rows: Any = 1) -> bool:
@@ -16,11 +30,30 @@ def on_cpu(rows: Any = 1) -> bool:
 
 def tracing() -> bool:
     """Whether the caller runs under a transformation such as `jit`, where arrays have no values."""
-    return get_opaque_trace_state() != _UNTRACED
+    current, untraced = _trace_states()
+    return current() != untraced
 
 
-def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+@cache
+def _trace_states() -> tuple[Callable[[], Any], Any]:
+    from jax.extend.core import get_opaque_trace_state  # slow to import, and `fit` does without it
+
+    with ThreadPoolExecutor(1) as pool:  # this thread may be tracing, and a new one is not
+        return get_opaque_trace_state, pool.submit(get_opaque_trace_state).result()
+
+
+def compiled(function: Callable[..., Any], tuning: Tuning = None, **options: Any) -> Callable[..., Any]:
     """`jax.jit` for a whole program. JAX refuses compiler options in a program that another one calls."""
-    # XLA stops at 256-bit vectors unless asked; the request is harmless on processors without wider ones.
-    tuning = {"xla_cpu_prefer_vector_width": 512} if on_cpu() else {}
-    return jax.jit(function, compiler_options=tuning, **options)
+    if tuning == "tall products" and (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        tuning = None  # Eigen has other kernels there, which have not been measured
+    return jax.jit(
+        function, compiler_options=_CPU_OPTIONS | _TUNED_OPTIONS[tuning] if on_cpu() else {}, **options
+    )
+
+
+def poll(arrays: Sequence[jax.Array]) -> None:
+    """Stay awake for a result that is about to arrive: waking from sleep would take longer than it does."""
+    deadline = time.perf_counter() + _POLL_SECONDS
+    for array in arrays:
+        while not array.is_ready() and time.perf_counter() < deadline:  # pyright: ignore
+            pass

@@ -17,7 +17,7 @@ from jaxnet.core.paths import Tree
 Rule = Callable[[np.ndarray], np.ndarray]
 """Marks the values of a block of rows that are not allowed."""
 
-_BLOCK_VALUES = 2**20  # checks look at this many values at a time, so they need little memory
+_BLOCK_VALUES = 2**17  # checks look at this many values at a time, which stay in the cache
 
 
 def as_arrays(data: Any, name: str) -> Tree:
@@ -95,7 +95,7 @@ def check_numbers(array: np.ndarray, name: str, used: np.ndarray | None = None) 
     if dtype.kind in "biu" and dtype == array.dtype:
         return
     low, high, reason = _limits(dtype)
-    if not (low <= array.min() and array.max() <= high):
+    if not all(low <= array[rows].min() and array[rows].max() <= high for rows in blocks(array)):
         refuse(array, name, lambda block: ~((low <= block) & (block <= high)), reason, used)
 
 

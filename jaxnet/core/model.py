@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxnet.core.chunks import chunks
-from jaxnet.core.cost import row_cost
-from jaxnet.core.device import compiled, tracing
+from jaxnet.core.chunks import chunks, forward_tuning, one_ahead
+from jaxnet.core.cost import Cost, row_cost
+from jaxnet.core.device import Tuning, compiled, poll, tracing
 from jaxnet.core.errors import DataError, require_count
 from jaxnet.core.faults import first_fault
 from jaxnet.core.inputs import checked_inputs, count_rows
@@ -44,18 +44,21 @@ class Model:
         return jax.device_put(outputs) if isinstance(first, jax.Array) else outputs
 
     def _predict_one(self, x: Any) -> Tree:
-        """For one row of floats, checked while it is computed. None leaves it to the general way."""
+        """For one row of floats, which takes less time than the general checks. None leaves it to them."""
         if type(x) is not np.ndarray or x.dtype != np.float32 or x.ndim < 2 or len(x) != 1 or not x.size:
             return None
-        parts, structure = jax.tree.flatten(_predictor(self.net)(self.params, self.state, x, None))
+        cost = row_cost(self.net, self.params, self.state, x)
+        parts, structure = jax.tree.flatten(self._start((x, None), cost))
         sound, parts = np.isfinite(x).all(), [np.array(part) for part in parts]
         return structure.unflatten(parts) if sound and not any(np.isnan(p).any() for p in parts) else None
 
     def _predict(self, x: Tree, mask: Tree, batch_size: int | None) -> Tree:
-        predict, rows, start, outputs = _predictor(self.net), count_rows(x=x), 0, []
+        cost, rows, start, outputs = row_cost(self.net, self.params, self.state, x), count_rows(x=x), 0, []
         structure: Any = None
-        for batch, real in chunks((x, mask), row_cost(self.net, self.params, self.state, x), batch_size):
-            parts, structure = jax.tree.flatten(predict(self.params, self.state, *batch))
+        batches = chunks((x, mask), cost, batch_size)
+        started = ((self._start(batch, cost), batch, real) for batch, real in batches)
+        for result, batch, real in one_ahead(started):
+            parts, structure = jax.tree.flatten(result)
             outputs = outputs or [np.empty((rows, *part.shape[1:]), part.dtype) for part in parts]
             for output, part in zip(outputs, parts, strict=True):
                 output[start : start + real] = values = np.asarray(part)[:real]
@@ -66,11 +69,19 @@ class Model:
             start += real
         return structure.unflatten(outputs)
 
+    def _start(self, batch: tuple[Tree, Tree], cost: Cost) -> Tree:
+        """The outputs for inputs and their mask, which are ready later."""
+        tuning = forward_tuning(cost, len(jax.tree.leaves(batch)[0]))
+        outputs = _predictor(self.net, tuning)(self.params, self.state, *batch)
+        if tuning == "one thread":
+            poll(jax.tree.leaves(outputs))
+        return outputs
+
     def __repr__(self) -> str:
         return f"Model of {sum(np.size(p) for p in jax.tree.leaves(self.params)):,} parameters: {self.net!r}"
 
 
 @lru_cache(maxsize=128)
-def _predictor(net: Layer) -> Callable[..., Tree]:
+def _predictor(net: Layer, tuning: Tuning) -> Callable[..., Tree]:
     fast = simplify(net)
-    return compiled(lambda params, state, x, mask: fast.apply(params, state, x, mask=mask)[0])
+    return compiled(lambda params, state, x, mask: fast.apply(params, state, x, mask=mask)[0], tuning)

@@ -1,6 +1,7 @@
 """Networks and trees of arrays as JSON, with the arrays set aside by path. Nothing is imported by name."""
 
 import dataclasses
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -74,6 +75,9 @@ def _builtins(base: type = Config) -> Iterator[type]:
 
 def decode(description: Any, path: str, arrays: dict[str, np.ndarray], custom: Iterable[Any] = ()) -> Any:
     """The inverse of `Encoder.encode`. `custom` holds the user's own classes and functions."""
+    package = sys.modules["jaxnet"]
+    for name in package.__all__:  # each is imported on first use, and only then is its class found
+        getattr(package, name)
     builtins = {kind.__name__: kind for kind in _builtins()}
     supplied = {code.__name__: code for code in custom}
     # Each array belongs in just one place, so none can be swapped, dropped or multiplied.

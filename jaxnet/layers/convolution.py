@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxnet import initializers
-from jaxnet.core.arrays import einsum, float_type, masked, operand, sum_leading, trailing
+from jaxnet.core.arrays import einsum, filled, float_type, masked, operand, sum_leading, trailing
 from jaxnet.core.errors import ShapeError, require_count
 from jaxnet.core.layer import Context, Initializer, Layer, Params, State
 from jaxnet.layers.dense import features_of
@@ -60,7 +59,7 @@ class _Filters(Layer):
             raise ShapeError(f"expected channels that divide into {self.groups} groups, got shape {x.shape}")
         shape = *self.window, x.shape[-1] // self.groups, self.features
         w = (self.initializer or initializers.glorot)(key, shape, float_type(x))
-        return {"w": w} | ({"b": jnp.zeros(self.features, w.dtype)} if self.bias else {}), {}
+        return {"w": w} | ({"b": filled(self.features, 0, w.dtype)} if self.bias else {}), {}
 
     def output_mask(self, mask: Bool[Array, "rows ..."], x: Image, y: Image) -> Bool[Array, "rows ..."]:
         return self.windows.output_mask(mask, y)

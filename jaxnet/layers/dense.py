@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxnet import initializers
-from jaxnet.core.arrays import describe, einsum, float_type, operand, sum_leading, trailing
+from jaxnet.core.arrays import describe, einsum, filled, float_type, operand, sum_leading, trailing
 from jaxnet.core.errors import ShapeError, require_count
 from jaxnet.core.layer import Context, Initializer, Layer, Params, State
 
@@ -73,7 +73,7 @@ class Dense(Layer):
     def init(self, key: PRNGKeyArray, x: Any) -> tuple[Params, State]:
         inputs = features_of(x, self.connections and len(self.connections))
         w = (self.initializer or initializers.glorot)(key, (inputs, self.features), float_type(x))
-        return {"w": self._connected(w)} | ({"b": jnp.zeros(self.features, w.dtype)} if self.bias else {}), {}
+        return {"w": self._connected(w)} | ({"b": filled(self.features, 0, w.dtype)} if self.bias else {}), {}
 
     def forward(
         self, params: Params, state: State, x: Float[Array, "... inputs"], ctx: Context

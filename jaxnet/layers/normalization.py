@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxnet.core.arrays import float_type, leading, masked, sum_leading, trailing
+from jaxnet.core.arrays import filled, float_type, leading, masked, sum_leading, trailing
 from jaxnet.core.errors import ShapeError, require_count
 from jaxnet.core.layer import Context, Layer, Params, State
 from jaxnet.layers.dense import features_of
@@ -28,6 +28,8 @@ class _Standardized(NamedTuple):
 def _mean(x: Values, axes: tuple[int, ...], mask: Mask) -> Values:
     """The mean over real positions."""
     if mask is None:
+        if axes == tuple(range(x.ndim - 1)):  # written as the parameters' gradients are, to be shared
+            return trailing(sum_leading(x), x) / math.prod(x.shape[:-1])
         return x.mean(axes, keepdims=True)
     count = jnp.broadcast_to(leading(mask, x), x.shape).sum(axes, keepdims=True)
     return masked(x, mask).sum(axes, keepdims=True) / jnp.maximum(count, 1)
@@ -50,7 +52,7 @@ def _standardize_backward(done: _Standardized, axes: tuple[int, ...], dz: Values
 
 def _identity(x: Any) -> Params:
     channels = features_of(x)
-    return {"scale": jnp.ones(channels, float_type(x)), "b": jnp.zeros(channels, float_type(x))}
+    return {"scale": filled(channels, 1, float_type(x)), "b": filled(channels, 0, float_type(x))}
 
 
 def _rescale(params: Params, z: Values) -> Values:
@@ -80,8 +82,8 @@ class BatchNorm(Layer):
             )
 
     def init(self, key: PRNGKeyArray, x: Any) -> tuple[Params, State]:
-        params = _identity(x)
-        return params, {"mean": jnp.zeros_like(params["b"]), "variance": jnp.ones_like(params["b"])}
+        standard = _identity(x)
+        return _identity(x), {"mean": standard["b"], "variance": standard["scale"]}
 
     def forward(self, params: Params, state: State, x: Values, ctx: Context) -> tuple[Values, State, Any]:
         features_of(x, len(params["scale"]))
@@ -102,9 +104,11 @@ class BatchNorm(Layer):
 
     def backward(self, params: Params, cache: Any, dy: Values) -> tuple[Params, Values]:
         dparams, dz = _rescale_backward(params, cache[0], dy)
-        if isinstance(cache, _Standardized):
-            return dparams, _standardize_backward(cache, tuple(range(dy.ndim - 1)), dz)
-        return dparams, dz * cache[1]
+        if not isinstance(cache, _Standardized):
+            return dparams, dz * cache[1]
+        # The scale is the same in every row, so it can come last. The sums are then those in `dparams`.
+        dx = _standardize_backward(cache, tuple(range(dy.ndim - 1)), dy)
+        return dparams, dx * trailing(params["scale"], dx)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxnet.core.arrays import with_rows
-from jaxnet.core.chunks import chunks
+from jaxnet.core.chunks import chunks, one_ahead
 from jaxnet.core.cost import row_cost
 from jaxnet.core.errors import require_count
 from jaxnet.core.layer import Params, State
@@ -88,10 +88,14 @@ class Scorer:
         for batch in batches:
             self._score = self._score or self._compile(model, batch)
             cost = row_cost(model.net, model.params, model.state, batch.x)
-            for part, real in chunks(batch, cost, batch_size, rows):
-                marks = np.arange(len(jax.tree.leaves(part)[0])) < real
-                total = total + np.asarray(self._score(model.params, model.state, part, marks), float)
+            started = (self._start(model, *chunk) for chunk in chunks(batch, cost, batch_size, rows))
+            for totals in one_ahead(started):
+                total = total + np.asarray(totals, float)
         return total
+
+    def _start(self, model: Model, batch: Batch, real: int) -> Totals:
+        marks = np.arange(len(jax.tree.leaves(batch)[0])) < real
+        return self._score(model.params, model.state, batch, marks)
 
     def _compile(self, model: Model, batch: Batch) -> Any:
         objective, devices = self.objective, self.devices

@@ -18,10 +18,10 @@ from jaxnet.losses.penalties import Penalty
 from jaxnet.training.data import Examples
 from jaxnet.training.dataset import Dataset, Rows
 from jaxnet.training.freezing import frozen_paths, with_fixed_statistics
-from jaxnet.training.pieces import pieces
 from jaxnet.training.program import Layout, Traits, find_program
 from jaxnet.training.recipe import Recipe, default_epochs
 from jaxnet.training.step import Step
+from jaxnet.training.tuning import pieces, step_tuning
 
 Optimizer = optax.GradientTransformation | Recipe | None
 Design = Callable[[dict[str, Any]], tuple[Layer, Optimizer, Penalty | None]]
@@ -111,8 +111,9 @@ class Plan:
 
     def _layout(self, member: Member, stacked: bool) -> Layout:
         data, rows, patience = self.data, member.rows, self.options.patience
+        tuning = step_tuning(data.model.net, self.options.precision is not None)
         if rows is None:
-            return Layout(stacked, True, False, 0, False, data.devices)
+            return Layout(stacked, True, False, 0, False, data.devices, tuning)
         held = (
             len(data.held)
             if isinstance(data.held, Examples)
@@ -128,7 +129,7 @@ class Plan:
         epochs = _MOST_EPOCHS if data.in_memory and short and (self.validates or patience) else 0
         if epochs and patience:
             epochs = min(max(_RECORD_BYTES // (data.weight_bytes * self.size), 1), epochs)
-        return Layout(stacked, fills, whole, epochs, bool(epochs and patience), data.devices)
+        return Layout(stacked, fills, whole, epochs, bool(epochs and patience), data.devices, tuning)
 
     def traits(self, member: Member) -> Traits:
         mean_weights = (

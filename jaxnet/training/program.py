@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from jaxnet.core.arrays import float_type, spec
+from jaxnet.core.device import Tuning
 from jaxnet.core.faults import all_finite
 from jaxnet.core.layer import Params, State, fold_name
 from jaxnet.core.paths import Tree
@@ -58,6 +59,7 @@ class Layout:
     epochs: int
     keeps_weights: bool
     devices: Devices | None
+    tuning: Tuning
 
 
 def training_key(seed: Any) -> PRNGKeyArray:
@@ -86,7 +88,9 @@ class Program:
         self.make_step, self.layout = make_step, layout
         whole = layout.devices and layout.devices.whole
         self.start = compiled_once(("start", key), self._each(self._start), out_shardings=whole).call
-        shared = compiled_once(("advance", key), self._each(self._advance), out_shardings=whole)
+        shared = compiled_once(
+            ("advance", key), self._each(self._advance), tuning=layout.tuning, out_shardings=whole
+        )
         self._compiled, self.speeds = shared.call, shared.speeds
 
     def advance(self, carry: Carry, traits: Traits, chunk: Chunk, held: Batch | None) -> tuple[Carry, Log]:

@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxnet.core.device import on_cpu
-from jaxnet.layers.lowering import depthwise, native, patches, winograd
+from jaxnet.layers.lowering import depthwise, native, patches, strips, winograd
 from jaxnet.layers.windows import Grid, Image, Kernel
 
 _MOST_VALUES = 2**24  # in the patches of the rows that go through together
@@ -63,5 +63,5 @@ def lower(grid: Grid, rows: int, w: Kernel, groups: int) -> Lowering:
     values = rows * math.prod((*grid.outputs, *grid.window, inputs, groups))
     enough = (n for n in range(1, rows) if rows % n == 0 and values <= n * _MOST_VALUES)
     pieces = next(enough, max(rows, 1))
-    fast = groups == 1 and winograd.pays(grid, rows // pieces, inputs, outputs)
-    return Lowering(winograd if fast else patches, pieces, grid, groups)
+    fast = (m for m in (winograd, strips) if groups == 1 and m.pays(grid, rows // pieces, inputs, outputs))
+    return Lowering(next(fast, patches), pieces, grid, groups)

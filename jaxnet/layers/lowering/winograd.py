@@ -27,7 +27,7 @@ _KERNEL_MIX = np.kron(_MIX, _MIX)
 def pays(grid: Grid, rows: int, inputs: int, outputs: int) -> bool:
     """Whether the algorithm applies, with enough channels and tiles to make up for the extra sums."""
     applies = grid.window == (3, 3) and grid.stride == grid.dilation == (1, 1)
-    return applies and inputs >= 8 and rows * math.prod(grid.outputs) >= 2 * math.sqrt(inputs * outputs)
+    return applies and inputs >= 16 and rows * math.prod(grid.outputs) >= 2 * math.sqrt(inputs * outputs)
 
 
 def convolve(x: Image, w: Kernel, grid: Grid, groups: int) -> Image:

@@ -1,0 +1,138 @@
+from . import blocks, initializers, losses, metrics
+from .blocks.residual import Residual
+from .core.errors import DataError, ShapeError
+from .core.graph import Graph, Node
+from .core.layer import Context, Layer
+from .core.model import Model
+from .core.sequential import Sequential
+from .core.surgery import cut, replace
+from .export.formats import export_onnx, export_stablehlo
+from .gradients.check import check_gradients
+from .gradients.objective import Batch, value_and_grad
+from .inspection import plots
+from .inspection.diagnose import diagnose
+from .inspection.explain import explain
+from .inspection.rates import find_rate
+from .inspection.report import report
+from .inspection.summary import summary
+from .inspection.trace import trace
+from .io.archive import FileError
+from .io.model_file import load, save
+from .io.pretrained import pretrained_resnet
+from .io.pytorch import load_pytorch
+from .layers.activations import GELU, LeakyReLU, PReLU, ReLU, Sigmoid, SiLU, Softmax, Tanh
+from .layers.attention import Attention
+from .layers.cells import Cell
+from .layers.convolution import Conv, ConvTranspose, LocallyConnected
+from .layers.dense import Dense
+from .layers.dropout import Dropout
+from .layers.embedding import Embedding, Unembedding
+from .layers.ensemble import Ensemble
+from .layers.function import Function
+from .layers.merging import Add, Concatenate, InnerProduct, MatMul, Multiply
+from .layers.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from .layers.numbers import NumberEmbedding
+from .layers.pooling import AveragePool, GlobalAveragePool, GlobalMaxPool, MaxPool
+from .layers.positions import LearnedPositions, SinusoidalPositions
+from .layers.recurrent import GRU, LSTM, RNN, Bidirectional, Recurrent
+from .layers.remat import Remat
+from .layers.shaping import Flatten, Reshape
+from .layers.standardize import Standardize
+from .layers.upsampling import Upsample
+from .training.evaluate import evaluate
+from .training.fit import fit
+from .training.many import fit_many
+from .training.options import Every
+from .training.recipe import Recipe
+from .training.run import DivergenceError, Run
+from .training.runs import Runs
+
+__version__: str
+
+__all__ = [
+    "GELU",
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Add",
+    "Attention",
+    "AveragePool",
+    "Batch",
+    "BatchNorm",
+    "Bidirectional",
+    "Cell",
+    "Concatenate",
+    "Context",
+    "Conv",
+    "ConvTranspose",
+    "DataError",
+    "Dense",
+    "DivergenceError",
+    "Dropout",
+    "Embedding",
+    "Ensemble",
+    "Every",
+    "FileError",
+    "Flatten",
+    "Function",
+    "GlobalAveragePool",
+    "GlobalMaxPool",
+    "Graph",
+    "GroupNorm",
+    "InnerProduct",
+    "Layer",
+    "LayerNorm",
+    "LeakyReLU",
+    "LearnedPositions",
+    "LocallyConnected",
+    "MatMul",
+    "MaxPool",
+    "Model",
+    "Multiply",
+    "Node",
+    "NumberEmbedding",
+    "PReLU",
+    "RMSNorm",
+    "ReLU",
+    "Recipe",
+    "Recurrent",
+    "Remat",
+    "Reshape",
+    "Residual",
+    "Run",
+    "Runs",
+    "Sequential",
+    "ShapeError",
+    "SiLU",
+    "Sigmoid",
+    "SinusoidalPositions",
+    "Softmax",
+    "Standardize",
+    "Tanh",
+    "Unembedding",
+    "Upsample",
+    "blocks",
+    "check_gradients",
+    "cut",
+    "diagnose",
+    "evaluate",
+    "explain",
+    "export_onnx",
+    "export_stablehlo",
+    "find_rate",
+    "fit",
+    "fit_many",
+    "initializers",
+    "load",
+    "load_pytorch",
+    "losses",
+    "metrics",
+    "plots",
+    "pretrained_resnet",
+    "replace",
+    "report",
+    "save",
+    "summary",
+    "trace",
+    "value_and_grad",
+]
