@@ -17,7 +17,7 @@ from benchmarks.worker import Worker, WorkerError
 from benchmarks.workloads import GROUPS, WORKLOADS
 
 SETTLE_SECONDS = 0.05  # thread pools spin for a moment after their last task
-RACE_GOAL, RACE_EPOCHS = 0.89, (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 40)
+RACE_GOAL, RACE_EPOCHS = 0.89, (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 16, 24, 40)
 
 
 def parse() -> argparse.Namespace:

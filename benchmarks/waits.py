@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 
@@ -13,7 +14,7 @@ from benchmarks.report import table
 from benchmarks.worker import ROOT, environment
 from benchmarks.workloads import MAIN, Workload, mlp
 
-ONE_STEP = {name: MAIN[name] for name in ("mlp", "cnn", "lstm", "transformer")}
+ONE_STEP = {name: MAIN[name] for name in ("tiny", "table", "mlp", "cnn", "lstm", "transformer")}
 ONE_STEP["1,000-step LSTM"] = Workload((1000, 8), (("lstm", 64), *mlp(10)), batch=16, steps=1)
 
 
@@ -26,9 +27,11 @@ def seconds(call) -> float:
 
 
 def importing() -> dict[str, float]:
+    """What each statement adds to jax, optax and the statements before it."""
     import optax  # noqa: F401
 
-    return {"import jaxnet, after jax and optax": seconds(lambda: __import__("jaxnet").__version__)}
+    statements = "import jaxnet", "from jaxnet import Dense, ReLU, Sequential, fit", "from jaxnet import *"
+    return {statement: seconds(partial(exec, statement, {})) for statement in statements}
 
 
 def first_step(name: str, library: str) -> dict[str, float]:

@@ -142,6 +142,8 @@ MLP = Workload((784,), mlp(256, 128, 10), batch=128, steps=64, floor=1.4)
 CNN = (conv(32), RELU, POOL, conv(64), RELU, POOL, FLATTEN, *mlp(128, 10))
 STRIDED = (conv(24, 5, 2), RELU, conv(40, 3, 2), RELU, conv(40, 5), RELU, FLATTEN, *mlp(7))
 RESIDUAL = (conv(24), NORM, RELU, *block(24), POOL, conv(48), NORM, RELU, AVERAGE, *mlp(10))
+FIVES = (conv(20, 5), RELU, POOL, conv(36, 5), RELU, conv(52, 3, 2), RELU, FLATTEN, *mlp(60, 9))
+BLOCKS = (conv(28, 5, 2), NORM, RELU, *block(28), *block(56, 2), *block(56), AVERAGE, *mlp(6))
 
 MAIN = {
     "tiny": Workload((2,), mlp(2, 2), batch=4, steps=1024, floor=10, target=30),
@@ -151,6 +153,8 @@ MAIN = {
     "cnn": Workload((28, 28, 1), CNN, batch=128, steps=6, flax_floor=2.5),
     "lstm": Workload((28, 28), (("lstm", 128), *mlp(10)), batch=64, steps=32, flax_floor=1.5),
     "transformer": Workload((64,), transformer(1000, 64, 128, 2, 4, 512), batch=32, steps=6),
+    "cnn-strided": Workload((33, 33, 3), STRIDED, batch=48, steps=8),
+    "cnn-residual": Workload((20, 20, 3), RESIDUAL, batch=40, steps=8),
     "sweep": replace(TABLE, members=32, floor=3, target=6),
     "predict-1": replace(MLP, batch=1, steps=1, floor=1, predict=True),
     "predict-10000": replace(MLP, batch=10_000, steps=1, floor=1, predict=True),
@@ -159,11 +163,16 @@ MAIN = {
 UNTUNED = {
     "mlp-batch-1": Workload((57,), mlp(93, 41, 7), batch=1, steps=512),
     "mlp-batch-1024": Workload((211,), mlp(333, 177, 7), batch=1024, steps=32),
-    "cnn-strided": Workload((33, 33, 3), STRIDED, batch=48, steps=8),
-    "cnn-residual": Workload((20, 20, 3), RESIDUAL, batch=40, steps=8),
+    "cnn-5x5": Workload((37, 29, 3), FIVES, batch=54, steps=8),
+    "cnn-blocks": Workload((27, 27, 3), BLOCKS, batch=22, steps=8),
     "gru": Workload((37, 19), (("gru", 90), *mlp(5)), batch=50, steps=32),
     "lstm-long": Workload((300, 6), (("lstm", 48), *mlp(4)), batch=24, steps=12),
     "transformer-odd": Workload((45,), transformer(777, 45, 72, 3, 3, 200), batch=20, steps=12),
+    "transformer-long": Workload((250,), transformer(300, 250, 48, 1, 2, 100), batch=7, steps=12),
+    "sweep-odd": Workload((13,), mlp(37, 3), batch=20, steps=256, members=21),
+    "sweep-wide": Workload((150,), mlp(190, 70, 5), batch=96, steps=64, members=6),
+    "predict-37": Workload((211,), mlp(333, 177, 7), batch=37, steps=1, predict=True),
+    "predict-cnn": Workload((37, 29, 3), FIVES, batch=300, steps=1, predict=True),
 }
 BFLOAT16 = {
     f"{name}-bfloat16": replace(MAIN[name], bfloat16=True, floor=1, flax_floor=0, peak_target=0)

@@ -8,6 +8,7 @@ import optax
 
 import jaxnet as jn
 from benchmarks.workloads import LEARNING_RATE, Shape, Spec, with_shapes
+from jaxnet import fit, fit_many  # imported before any clock starts, as the peers are
 
 
 def translate(layer: Spec, shape: Shape):
@@ -57,14 +58,14 @@ class Jaxnet:
         adam, members = optax.adam(LEARNING_RATE), self.workload.members
         options = dict(self.options, optimizer=adam, epochs=epochs, batch_size=self.workload.batch)
         if members == 1:
-            run = jn.fit(self.net, self.x, self.y, seed=0, **options)
+            run = fit(self.net, self.x, self.y, seed=0, **options)
         else:
-            run = jn.fit_many(self.net, self.x, self.y, seeds=range(members), **options)[0]
+            run = fit_many(self.net, self.x, self.y, seeds=range(members), **options)[0]
         jax.block_until_ready(run.model)
         return float(run.history["loss"][-1])
 
     def train_by_default_recipe(self, epochs):
-        run = jn.fit(self.net, self.x, self.y, epochs=epochs, seed=0, **self.options)
+        run = fit(self.net, self.x, self.y, epochs=epochs, seed=0, **self.options)
         self.model = jax.block_until_ready(run.model)
 
     def predict(self, x):
