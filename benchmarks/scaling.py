@@ -1,6 +1,7 @@
 """How training's time and peak memory grow at ten times the size, and what the backward pass costs."""
 
 import resource
+import statistics
 import sys
 import timeit
 from dataclasses import replace
@@ -44,11 +45,13 @@ def passes(name: str) -> list[float]:
     # Unused results are not computed, so the loss alone is the forward pass.
     functions = [lambda *args: both[1](*args)[0], *both]
 
-    def fastest(function):
+    def timed(function):
         call = lambda: jax.block_until_ready(function(model.params, model.state, x, y))  # noqa: E731
-        return 1e6 * min(timeit.repeat(call, number=5, repeat=6)) / 5
+        return 1e6 * timeit.timeit(call, number=5) / 5
 
-    return [fastest(jax.jit(function)) for function in functions]
+    functions = [jax.jit(function) for function in functions]
+    rounds = [[timed(function) for function in functions] for _ in range(16)]
+    return [statistics.median(times[1:]) for times in zip(*rounds, strict=True)]
 
 
 def main() -> None:

@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.core
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxnet.core.device import tracing
 from jaxnet.core.layer import Config
 
 __all__ = ["Normal", "VarianceScaling", "glorot", "he", "small"]
@@ -29,10 +29,12 @@ def _draw(key: PRNGKeyArray, size: int, dtype: Any, std: float) -> Float[Array, 
 
 def _normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any, std: float) -> Float[Array, "..."]:
     size = math.prod(shape)
-    values = _draw(key, next((drawn for drawn in _DRAWN_SIZES if drawn >= size), size), dtype, std)
-    if isinstance(values, jax.core.Tracer) or size > _DRAWN_SIZES[-1]:
-        return values[:size].reshape(shape)
-    return jax.device_put(np.asarray(values)[:size].reshape(shape).copy())  # JAX would compile the slice
+    # JAX's default generator starts a longer draw with the values of a shorter one.
+    if tracing() or size > _DRAWN_SIZES[-1] or not jax.threefry_partitionable.value:
+        return _draw(key, size, dtype, std).reshape(shape)
+    values = _draw(key, min(drawn for drawn in _DRAWN_SIZES if drawn >= size), dtype, std)
+    wanted = np.asarray(values)[:size].reshape(shape).copy()  # JAX would compile a program for the slice
+    return jax.device_put(wanted, values.sharding if values.committed else None)
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,12 @@ def test_several_devices_equal_one(changes):
     assert_same_run(jn.fit(noisy_net(), devices="all", **arguments), jn.fit(noisy_net(), **arguments), 1e-4)
 
 
+def test_first_weights_are_on_the_device_of_their_key():
+    device = jax.devices()[1]
+    params, _ = jn.Dense(3).init(jax.device_put(jax.random.key(0), device), X)
+    assert params["w"].devices() == {device}
+
+
 def test_the_rows_really_are_shared_out():
     shards = set()
 

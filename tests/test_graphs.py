@@ -262,7 +262,7 @@ def test_a_model_takes_any_number_of_rows_in_a_few_programs():
         for rows in [*range(1, 100), 5000]:
             assert_close(model(x[:rows]), expected[:rows])
     assert 1 <= len(seen) <= 5
-    assert_close(model(x, batch_size=777), expected)
+    assert_close(model(x, batch_size=np.int64(777)), expected)
     assert isinstance(model(x[:2].tolist()), np.ndarray)
     assert isinstance(model(jnp.asarray(x[:2])), jax.Array)
 
@@ -286,6 +286,12 @@ def test_first_weights_are_jaxs_own_draws_with_and_without_jit(shape):
     expected = 0.5 * jax.random.normal(key, shape)
     assert_close(draw(key, shape, jnp.float32), expected, 1e-6)
     assert_close(jax.jit(lambda key: draw(key, shape, jnp.float32))(key), expected, 1e-6)
+
+
+def test_a_mapped_initialiser_draws_no_more_than_it_needs():
+    x, layer = np.ones((1, 32, 32, 3), np.float32), jn.LocallyConnected(4, (3, 3))
+    memory = jax.jit(layer.init).lower(jax.random.key(0), x).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 10 * memory.output_size_in_bytes
 
 
 def test_layers_of_other_sizes_are_initialised_without_compiling():

@@ -114,7 +114,9 @@ def test_a_fresh_process_loads_layers_that_it_has_not_named_and_may_begin_under_
     jn.save(tmp_path / "model", model)
     script = """
 import sys, jax, numpy as np, jaxnet as jn
-model, x = jn.load(sys.argv[1]), np.float32([[1, 2, 3]])
+x = np.float32([[1, 2, 3]])
+jax.jit(lambda: jn.Model(jn.ReLU(), {}, {})(x))()
+model = jn.load(sys.argv[1])
 np.save(sys.argv[2], [jax.jit(lambda: model(x))(), model(x)])
 try:
     model(x * np.nan)

@@ -16,8 +16,8 @@ Item = TypeVar("Item")
 
 _MOST_ROWS = 4096
 _FREE_FLOPS = 1e6  # padding that costs less than this goes unnoticed
-_BRIEF_FLOPS = 2e6
-_TALL_ROWS, _TALL_FLOPS = 512, 3e7
+_BRIEF_FLOPS = 2e6  # about as long as it takes to wake a thread
+_TALL_ROWS, _TALL_FLOPS = 512, 3e7  # below these, Eigen's threads cost more than its kernels gain
 
 
 def chunks(
@@ -37,7 +37,8 @@ def chunks(
 
 def _padded(rows: int, cost: Cost) -> int:
     """The next power of two or, to compile fewer shapes where padding is free, of eight."""
-    coarse, fine = (base ** math.ceil(math.log2(rows) / math.log2(base)) for base in (8, 2))
+    bits = math.ceil(math.log2(rows))
+    fine, coarse = 2**bits, 8 ** math.ceil(bits / 3)
     return coarse if (coarse - rows) * cost.flops < _FREE_FLOPS else fine
 
 

@@ -3,13 +3,16 @@
 import platform
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import Any, Literal
 
 import jax
+import jax.core
+from jax.extend.core import get_opaque_trace_state
 
 Tuning = Literal["tall products", "one thread"] | None
+
+with jax.core.eval_context():  # this module may be imported under `jit`
+    _UNTRACED = get_opaque_trace_state()
 
 _POLL_SECONDS = 1e-4
 # XLA stops at 256-bit vectors unless asked; the request is harmless on processors without wider ones.
@@ -30,16 +33,7 @@ def on_cpu(rows: Any = 1) -> bool:
 
 def tracing() -> bool:
     """Whether the caller runs under a transformation such as `jit`, where arrays have no values."""
-    current, untraced = _trace_states()
-    return current() != untraced
-
-
-@cache
-def _trace_states() -> tuple[Callable[[], Any], Any]:
-    from jax.extend.core import get_opaque_trace_state  # slow to import, and `fit` does without it
-
-    with ThreadPoolExecutor(1) as pool:  # this thread may be tracing, and a new one is not
-        return get_opaque_trace_state, pool.submit(get_opaque_trace_state).result()
+    return get_opaque_trace_state() != _UNTRACED
 
 
 def compiled(function: Callable[..., Any], tuning: Tuning = None, **options: Any) -> Callable[..., Any]:

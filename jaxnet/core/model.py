@@ -70,7 +70,7 @@ class Model:
         return structure.unflatten(outputs)
 
     def _start(self, batch: tuple[Tree, Tree], cost: Cost) -> Tree:
-        """The outputs for inputs and their mask, which are ready later."""
+        """Start on inputs and their mask. Only a brief computation is waited for."""
         tuning = forward_tuning(cost, len(jax.tree.leaves(batch)[0]))
         outputs = _predictor(self.net, tuning)(self.params, self.state, *batch)
         if tuning == "one thread":

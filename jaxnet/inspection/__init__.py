@@ -1,5 +1,5 @@
 """Seeing inside a network: summaries, traces, diagnoses, plots and reports."""
 
-from jaxnet.inspection import plots
+import lazy_loader
 
-__all__ = ["plots"]
+__getattr__ = lazy_loader.attach(__name__, ["plots"])[0]  # for `jn.plots`

@@ -82,8 +82,8 @@ class BatchNorm(Layer):
             )
 
     def init(self, key: PRNGKeyArray, x: Any) -> tuple[Params, State]:
-        standard = _identity(x)
-        return _identity(x), {"mean": standard["b"], "variance": standard["scale"]}
+        channels, dtype = features_of(x), float_type(x)
+        return _identity(x), {"mean": filled(channels, 0, dtype), "variance": filled(channels, 1, dtype)}
 
     def forward(self, params: Params, state: State, x: Values, ctx: Context) -> tuple[Values, State, Any]:
         features_of(x, len(params["scale"]))

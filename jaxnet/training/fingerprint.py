@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal
 
 from jaxnet.core.device import compiled
 from jaxnet.training.recipe import Recipe
@@ -84,8 +85,6 @@ def _of(value: Any) -> Hashable:
 
 
 def _of_program(closed: Any) -> Hashable:
-    from jax.extend.core import Literal  # slow to import, and most runs never get here
-
     program = getattr(closed, "jaxpr", closed)
     numbers: dict[Any, int] = {}
 

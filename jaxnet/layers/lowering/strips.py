@@ -1,7 +1,7 @@
 """A convolution that gathers windows on every axis but the first, and sums shifted products along that one.
 
 For a 5x5 kernel, `patches` copies each input 25 times and multiplies by a narrow matrix. Here inputs and
-outputs are each copied 5 times, and the matrix is square.
+outputs are each copied 5 times, and the matrix is 5 times as wide.
 """
 
 import math
@@ -13,7 +13,7 @@ from jaxnet.layers.windows import Grid, Image, Kernel
 
 
 def pays(grid: Grid, rows: int, inputs: int, outputs: int) -> bool:
-    """Whether the algorithm applies, and copies no more values than whole patches do."""
+    """Whether the algorithm applies, and copies no more values for each position than whole patches do."""
     height, strip = grid.window[0], math.prod(grid.window[1:]) * inputs
     return grid.stride[0] == 1 and not grid.is_long and strip + height * outputs <= height * strip
 
