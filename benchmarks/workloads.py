@@ -157,7 +157,9 @@ MAIN = {
     "cnn-residual": Workload((20, 20, 3), RESIDUAL, batch=40, steps=8),
     "sweep": replace(TABLE, members=32, floor=3, target=6),
     "predict-1": replace(MLP, batch=1, steps=1, floor=1, predict=True),
+    "predict-37": Workload((211,), mlp(333, 177, 7), batch=37, steps=1, predict=True),
     "predict-10000": replace(MLP, batch=10_000, steps=1, floor=1, predict=True),
+    "predict-cnn": Workload((37, 29, 3), FIVES, batch=300, steps=1, predict=True),
 }
 # Shapes that no fast path was tuned on: they show whether the gains carry over.
 UNTUNED = {
@@ -171,8 +173,8 @@ UNTUNED = {
     "transformer-long": Workload((250,), transformer(300, 250, 48, 1, 2, 100), batch=7, steps=12),
     "sweep-odd": Workload((13,), mlp(37, 3), batch=20, steps=256, members=21),
     "sweep-wide": Workload((150,), mlp(190, 70, 5), batch=96, steps=64, members=6),
-    "predict-37": Workload((211,), mlp(333, 177, 7), batch=37, steps=1, predict=True),
-    "predict-cnn": Workload((37, 29, 3), FIVES, batch=300, steps=1, predict=True),
+    "predict-777": Workload((95,), mlp(270, 130, 4), batch=777, steps=1, predict=True),
+    "predict-blocks": Workload((27, 27, 3), BLOCKS, batch=90, steps=1, predict=True),
 }
 BFLOAT16 = {
     f"{name}-bfloat16": replace(MAIN[name], bfloat16=True, floor=1, flax_floor=0, peak_target=0)

@@ -267,7 +267,7 @@ def test_a_model_takes_any_number_of_rows_in_a_few_programs():
     assert isinstance(model(jnp.asarray(x[:2])), jax.Array)
 
 
-@pytest.mark.parametrize("rows", [1, 3, 100, 600, 4096 + 4096 + 5])
+@pytest.mark.parametrize("rows", [1, 3, 101, 600, 4096 + 4096 + 5])
 def test_a_model_gives_the_same_outputs_under_every_tuning(rows):
     x = np.random.default_rng(0).normal(size=(rows, 300)).astype(np.float32)
     model = initial(jn.Sequential(jn.Dense(200), jn.Tanh(), jn.Dense(3)), x)

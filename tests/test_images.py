@@ -17,7 +17,7 @@ from jaxnet.core import paths, walk
 from jaxnet.core.cost import row_cost
 from jaxnet.core.simplify import simplify
 from jaxnet.layers import lowering
-from jaxnet.training.tuning import pieces
+from jaxnet.training.pieces import pieces
 
 KEY = jax.random.key(0)
 assert_close = partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)

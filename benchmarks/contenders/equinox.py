@@ -94,6 +94,10 @@ def build(layers, shape: Shape, key) -> nn.Sequential:
     return nn.Sequential([translate(layer, size, key) for (layer, size, _), key in pairs])
 
 
+def channels_first(x):
+    return np.moveaxis(x, -1, 1) if x.ndim == 4 else x
+
+
 class Equinox(OptaxLoop):
     def __init__(self, workload, x, y, platform):
         model, state = nn.make_with_state(build)(workload.layers, workload.shape, jax.random.key(0))
@@ -103,5 +107,7 @@ class Equinox(OptaxLoop):
             model = nn.inference_mode(eqx.combine(params, static), not train)
             return jax.vmap(model, (0, None), (0, None), axis_name="batch")(x, state)
 
-        x = np.moveaxis(x, -1, 1) if x.ndim == 4 else x
-        super().__init__(apply, params, state, x, y, workload)
+        super().__init__(apply, params, state, channels_first(x), y, workload)
+
+    def predict(self, x):
+        return super().predict(channels_first(x))

@@ -80,10 +80,13 @@ class Eager:
         self.model.load_state_dict(self.initial)
         self.optimizer = torch.optim.Adam(self.model.parameters(), LEARNING_RATE, fused=True)
 
-    def loss(self, x, y):
+    def outputs(self, x):
         images = x.ndim == 4  # moving the axis of a contiguous array gives channels-last strides
+        return self.model(x.movedim(-1, 1) if images else x)
+
+    def loss(self, x, y):
         with self.precision:
-            return nn.functional.cross_entropy(self.model(x.movedim(-1, 1) if images else x), y)
+            return nn.functional.cross_entropy(self.outputs(x), y)
 
     def train(self, epochs):
         self.model.train()
@@ -102,7 +105,7 @@ class Eager:
     def predict(self, x):
         if self.model.training:
             self.model.eval()
-        return self.model(torch.from_numpy(x).to(self.device)).cpu().numpy()
+        return self.outputs(torch.from_numpy(x).to(self.device)).cpu().numpy()
 
 
 class Compiled(Eager):

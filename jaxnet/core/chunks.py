@@ -9,15 +9,13 @@ import jax
 import numpy as np
 
 from jaxnet.core.cost import Cost
-from jaxnet.core.device import Tuning, on_cpu
+from jaxnet.core.device import on_cpu
 from jaxnet.core.paths import Tree
 
 Item = TypeVar("Item")
 
 _MOST_ROWS = 4096
 _FREE_FLOPS = 1e6  # padding that costs less than this goes unnoticed
-_BRIEF_FLOPS = 2e6  # about as long as it takes to wake a thread
-_TALL_ROWS, _TALL_FLOPS = 512, 3e7  # below these, Eigen's threads cost more than its kernels gain
 
 
 def chunks(
@@ -25,28 +23,33 @@ def chunks(
 ) -> Iterator[tuple[Tree, int]]:
     """All rows or the given ones, in padded pieces, each with its number of real rows."""
     total = len(jax.tree.leaves(data)[0] if rows is None else rows)
-    room = max(1, (2**26 if on_cpu() else 2**31) / cost.bytes)
-    largest = batch_size or min(2 ** int(math.log2(room)), _MOST_ROWS)
-    start = 0
+    largest, start = batch_size or most_rows(cost), 0
     while (left := total - start) > 0:
-        size = min(_padded(left, cost), largest)
-        taken = slice(start, start + size) if size <= left else np.minimum(np.arange(size) + start, total - 1)
+        size = min(padded(left, cost), largest)
+        taken = window(start, size, total)
         yield take(data, taken if rows is None else rows[taken]), min(size, left)
         start += size
 
 
-def _padded(rows: int, cost: Cost) -> int:
-    """The next power of two or, to compile fewer shapes where padding is free, of eight."""
+def most_rows(cost: Cost) -> int:
+    room = max(1, (2**26 if on_cpu() else 2**31) / cost.bytes)
+    return min(2 ** int(math.log2(room)), _MOST_ROWS)
+
+
+def padded(rows: int, cost: Cost) -> int:
+    """The next power of eight if the padding is free, or else of four sizes for each power of two."""
     bits = math.ceil(math.log2(rows))
-    fine, coarse = 2**bits, 8 ** math.ceil(bits / 3)
-    return coarse if (coarse - rows) * cost.flops < _FREE_FLOPS else fine
+    coarse, step = 8 ** math.ceil(bits / 3), 2 ** max(bits - 3, 0)
+    return coarse if (coarse - rows) * cost.flops < _FREE_FLOPS else math.ceil(rows / step) * step
 
 
-def forward_tuning(cost: Cost, rows: int) -> Tuning:
-    """How a forward pass over this many rows runs fastest."""
-    if on_cpu() and rows * cost.flops <= _BRIEF_FLOPS:
-        return "one thread"
-    return "tall products" if rows >= _TALL_ROWS and rows * cost.flops >= _TALL_FLOPS else None
+def window(start: int, size: int, total: int) -> slice | np.ndarray:
+    """This many rows from `start` on, repeating the last one past the end."""
+    return (
+        slice(start, start + size)
+        if start + size <= total
+        else np.minimum(np.arange(size) + start, total - 1)
+    )
 
 
 def one_ahead(started: Iterator[Item]) -> Iterator[Item]:

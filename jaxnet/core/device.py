@@ -1,6 +1,8 @@
 """Choices that depend on the device."""
 
+import os
 import platform
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -14,7 +16,7 @@ Tuning = Literal["tall products", "one thread"] | None
 with jax.core.eval_context():  # this module may be imported under `jit`
     _UNTRACED = get_opaque_trace_state()
 
-_POLL_SECONDS = 1e-4
+_POLL_SECONDS = 2e-4
 # XLA stops at 256-bit vectors unless asked; the request is harmless on processors without wider ones.
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 _TUNED_OPTIONS = {
@@ -47,7 +49,9 @@ def compiled(function: Callable[..., Any], tuning: Tuning = None, **options: Any
 
 def poll(arrays: Sequence[jax.Array]) -> None:
     """Stay awake for a result that is about to arrive: waking from sleep would take longer than it does."""
+    if sys.platform == "win32":
+        return
     deadline = time.perf_counter() + _POLL_SECONDS
     for array in arrays:
         while not array.is_ready() and time.perf_counter() < deadline:  # pyright: ignore
-            pass
+            os.sched_yield()  # the thread that computes it may need this core

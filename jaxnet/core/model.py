@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxnet.core.chunks import chunks, forward_tuning, one_ahead
+from jaxnet.core.chunks import chunks, most_rows, one_ahead, padded, window
 from jaxnet.core.cost import Cost, row_cost
 from jaxnet.core.device import Tuning, compiled, poll, tracing
 from jaxnet.core.errors import DataError, require_count
@@ -17,6 +17,9 @@ from jaxnet.core.inputs import checked_inputs, count_rows
 from jaxnet.core.layer import Context, Layer, Params, State
 from jaxnet.core.paths import Tree
 from jaxnet.core.simplify import simplify
+from jaxnet.core.tuning import forward_tuning
+
+_FEW_VALUES = 2**17
 
 
 @jax.tree_util.register_dataclass
@@ -37,20 +40,22 @@ class Model:
             return self.net.apply(self.params, self.state, x, mask=mask)[0]
         if batch_size is not None:
             require_count("Model", batch_size=batch_size)
-        elif mask is None and (output := self._predict_one(x)) is not None:
+        elif mask is None and (output := self._predict_few(x)) is not None:
             return output
         outputs = self._predict(*checked_inputs(self.net, x, mask), batch_size)
         first = jax.tree.leaves(x)[0] if isinstance(x, dict | tuple) else x
         return jax.device_put(outputs) if isinstance(first, jax.Array) else outputs
 
-    def _predict_one(self, x: Any) -> Tree:
-        """For one row of floats, which takes less time than the general checks. None leaves it to them."""
-        if type(x) is not np.ndarray or x.dtype != np.float32 or x.ndim < 2 or len(x) != 1 or not x.size:
+    def _predict_few(self, x: Any) -> Tree:
+        """For a few rows of floats, which take less time than the general checks. None leaves it to them."""
+        if type(x) is not np.ndarray or x.dtype != np.float32 or x.ndim < 2 or not 0 < x.size <= _FEW_VALUES:
             return None
-        cost = row_cost(self.net, self.params, self.state, x)
-        parts, structure = jax.tree.flatten(self._start((x, None), cost))
-        sound, parts = np.isfinite(x).all(), [np.array(part) for part in parts]
-        return structure.unflatten(parts) if sound and not any(np.isnan(p).any() for p in parts) else None
+        cost, rows = row_cost(self.net, self.params, self.state, x), len(x)
+        if (size := padded(rows, cost)) > most_rows(cost) or not np.isfinite(x).all():
+            return None
+        parts, structure = jax.tree.flatten(self._start((x[window(0, size, rows)], None), cost))
+        parts = [np.asarray(part)[:rows].copy() for part in parts]
+        return None if any(np.isnan(part).any() for part in parts) else structure.unflatten(parts)
 
     def _predict(self, x: Tree, mask: Tree, batch_size: int | None) -> Tree:
         cost, rows, start, outputs = row_cost(self.net, self.params, self.state, x), count_rows(x=x), 0, []
@@ -71,7 +76,7 @@ class Model:
 
     def _start(self, batch: tuple[Tree, Tree], cost: Cost) -> Tree:
         """Start on inputs and their mask. Only a brief computation is waited for."""
-        tuning = forward_tuning(cost, len(jax.tree.leaves(batch)[0]))
+        tuning = forward_tuning(self.net, cost, len(jax.tree.leaves(batch)[0]))
         outputs = _predictor(self.net, tuning)(self.params, self.state, *batch)
         if tuning == "one thread":
             poll(jax.tree.leaves(outputs))

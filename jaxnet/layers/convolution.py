@@ -90,6 +90,8 @@ class Conv(_Filters):
         groups: the channels are split into this many groups, each of which feeds its own features.
     """
 
+    _products = "tall"  # with a row for each position
+
     def forward(self, params: Params, state: State, x: Image, ctx: Context) -> tuple[Image, State, Cache]:
         x, w = self._checked(params, x, ctx.mask), params["w"]
         y = self._lowering(x, w, ctx.mask).convolve(self.windows.aligned(x, ctx.mask), w)
@@ -111,6 +113,8 @@ class ConvTranspose(_Filters):
 
     Padding is cut from the output. `"same"` and `"causal"` leave size * stride positions.
     """
+
+    _products = "tall"
 
     def forward(self, params: Params, state: State, x: Image, ctx: Context) -> tuple[Image, State, Cache]:
         x, w = masked(self._checked(params, x, ctx.mask), ctx.mask), swapped(params["w"], self.groups)

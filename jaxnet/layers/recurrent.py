@@ -40,6 +40,7 @@ class _Scan(Layer):
     return_sequences: bool = False
     return_state: bool = False
     reverse: bool = False
+    _products = "short"  # one for each step
 
     @property
     def _cell(self) -> Cell:
@@ -193,6 +194,7 @@ class Bidirectional(Layer):
     """
 
     layer: _Scan
+    _products = "short"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -8,10 +8,12 @@ import numpy as np
 
 from jaxnet.core.arrays import with_rows
 from jaxnet.core.chunks import chunks, one_ahead
-from jaxnet.core.cost import row_cost
+from jaxnet.core.cost import Cost, row_cost
+from jaxnet.core.device import Tuning
 from jaxnet.core.errors import require_count
 from jaxnet.core.layer import Params, State
 from jaxnet.core.model import Model
+from jaxnet.core.tuning import forward_tuning
 from jaxnet.gradients.objective import Batch, Objective, Totals, make_objective
 from jaxnet.gradients.terms import Losses, Metrics
 from jaxnet.training.class_weights import ClassWeight
@@ -74,7 +76,7 @@ class Scorer:
 
     def __init__(self, objective: Objective, devices: Devices | None = None) -> None:
         self.objective, self.devices = objective, devices
-        self._score: Any = None
+        self._scores: dict[Tuning, Any] = {}
 
     def totals(
         self,
@@ -86,18 +88,20 @@ class Scorer:
         """The totals of all rows of the batches, or of the given rows."""
         total = np.zeros(())
         for batch in batches:
-            self._score = self._score or self._compile(model, batch)
             cost = row_cost(model.net, model.params, model.state, batch.x)
-            started = (self._start(model, *chunk) for chunk in chunks(batch, cost, batch_size, rows))
+            started = (self._start(model, cost, *chunk) for chunk in chunks(batch, cost, batch_size, rows))
             for totals in one_ahead(started):
                 total = total + np.asarray(totals, float)
         return total
 
-    def _start(self, model: Model, batch: Batch, real: int) -> Totals:
+    def _start(self, model: Model, cost: Cost, batch: Batch, real: int) -> Totals:
         marks = np.arange(len(jax.tree.leaves(batch)[0])) < real
-        return self._score(model.params, model.state, batch, marks)
+        tuning = forward_tuning(model.net, cost, len(marks))
+        if tuning not in self._scores:
+            self._scores[tuning] = self._compile(model, batch, tuning)
+        return self._scores[tuning](model.params, model.state, batch, marks)
 
-    def _compile(self, model: Model, batch: Batch) -> Any:
+    def _compile(self, model: Model, batch: Batch, tuning: Tuning) -> Any:
         objective, devices = self.objective, self.devices
 
         def score(params: Params, state: State, batch: Batch, rows: Any) -> Totals:
@@ -109,4 +113,5 @@ class Scorer:
                 objective.net,
                 fingerprint(objective.score, model.params, model.state, with_rows(batch, 2), None),
             )
-        return compiled_once(("score", key, devices), score, out_shardings=devices and devices.whole).call
+        options = {"tuning": tuning, "out_shardings": devices and devices.whole}
+        return compiled_once(("score", key, devices, tuning), score, **options).call

@@ -13,15 +13,16 @@ from jaxnet.core.arrays import with_rows
 from jaxnet.core.layer import Layer
 from jaxnet.core.model import Model
 from jaxnet.core.paths import flatten
+from jaxnet.core.tuning import step_tuning
 from jaxnet.gradients.objective import make_objective
 from jaxnet.losses.penalties import Penalty
 from jaxnet.training.data import Examples
 from jaxnet.training.dataset import Dataset, Rows
 from jaxnet.training.freezing import frozen_paths, with_fixed_statistics
+from jaxnet.training.pieces import pieces
 from jaxnet.training.program import Layout, Traits, find_program
 from jaxnet.training.recipe import Recipe, default_epochs
 from jaxnet.training.step import Step
-from jaxnet.training.tuning import pieces, step_tuning
 
 Optimizer = optax.GradientTransformation | Recipe | None
 Design = Callable[[dict[str, Any]], tuple[Layer, Optimizer, Penalty | None]]

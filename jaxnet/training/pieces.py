@@ -1,13 +1,12 @@
-"""Fixed rules for how a step runs fastest. With a choice by timing, one seed could give different results."""
+"""When a batch is worth splitting."""
 
 import jax
 
 from jaxnet.core import walk
 from jaxnet.core.cost import Cost
-from jaxnet.core.device import Tuning, on_cpu
+from jaxnet.core.device import on_cpu
 from jaxnet.core.layer import Config, Layer, Params, State, is_builtin
 from jaxnet.layers.convolution import Conv, ConvTranspose
-from jaxnet.layers.recurrent import GRU, LSTM, RNN, Bidirectional, Recurrent
 
 # In the forward pass of a piece, which has overheads: it starts threads, and reads and sums all weights.
 _LEAST_FLOPS = 1.2e8
@@ -19,25 +18,16 @@ def _is_own(part: Config) -> bool:
     return is_builtin(part) and all(_is_own(p) for p in vars(part).values() if isinstance(p, Config))
 
 
-def _has(net: Layer, *kinds: type[Layer]) -> bool:
-    return any(isinstance(layer, kinds) for _, layer in walk.layers(net))
-
-
-def step_tuning(net: Layer, bfloat16: bool) -> Tuning:
-    """A convolution's products have a row for each position. Those of a recurrent step have few rows."""
-    tall = _has(net, Conv, ConvTranspose) and not _has(net, RNN, GRU, LSTM, Recurrent, Bidirectional)
-    return "tall products" if tall and not bfloat16 else None
-
-
 def pieces(net: Layer, params: Params, state: State, cost: Cost, batch_size: int) -> int:
     """How many pieces a step splits its batch into, for speed alone, summing their gradients.
 
-    Convolutions make large intermediate values, and run faster on a CPU when those stay in its cache.
+    Convolutions make large intermediate values, and run faster on a CPU when those stay in its cache. The
+    rule is fixed, because a choice made by timing would let one seed give different results.
     """
     layers = [layer for _, layer in walk.layers(net)]
     # Batch statistics mix rows, and so may a user's own layer.
     independent = not state and all(_is_own(layer) and layer.has_backward for layer in layers)
-    if not (on_cpu() and independent and _has(net, Conv, ConvTranspose)):
+    if not (on_cpu() and independent and any(isinstance(layer, Conv | ConvTranspose) for layer in layers)):
         return 1
     weights = sum(array.size for array in jax.tree.leaves(params))
     most = batch_size * cost.flops / max(_LEAST_FLOPS, _LEAST_FLOPS_PER_WEIGHT * weights)
