@@ -37,7 +37,7 @@ def most_rows(cost: Cost) -> int:
 
 
 def padded(rows: int, cost: Cost) -> int:
-    """The next power of eight if the padding is free, or else of four sizes for each power of two."""
+    """The next power of eight if the padding is free. Otherwise there are four sizes to a doubling."""
     bits = math.ceil(math.log2(rows))
     coarse, step = 8 ** math.ceil(bits / 3), 2 ** max(bits - 3, 0)
     return coarse if (coarse - rows) * cost.flops < _FREE_FLOPS else math.ceil(rows / step) * step

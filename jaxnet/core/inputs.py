@@ -95,7 +95,8 @@ def check_numbers(array: np.ndarray, name: str, used: np.ndarray | None = None) 
     if dtype.kind in "biu" and dtype == array.dtype:
         return
     low, high, reason = _limits(dtype)
-    if not all(low <= array[rows].min() and array[rows].max() <= high for rows in blocks(array)):
+    stored = array.T if array.flags.f_contiguous else array  # as a frame's values are, column by column
+    if not all(low <= stored[part].min() and stored[part].max() <= high for part in blocks(stored)):
         refuse(array, name, lambda block: ~((low <= block) & (block <= high)), reason, used)
 
 

@@ -22,5 +22,5 @@ def forward_tuning(net: Layer, cost: Cost, rows: int) -> Tuning:
 
 
 def step_tuning(net: Layer, bfloat16: bool) -> Tuning:
-    """Dense layers alone train no faster with Eigen, whatever the batch. Only float32 was measured."""
+    """Eigen trains convolutions faster in float32. For dense layers alone it loses as often as it wins."""
     return "tall products" if _has(net, "tall") and not _has(net, "short") and not bfloat16 else None
