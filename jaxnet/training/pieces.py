@@ -6,7 +6,7 @@ from jaxnet.core import walk
 from jaxnet.core.cost import Cost
 from jaxnet.core.device import on_cpu
 from jaxnet.core.layer import Config, Layer, Params, State, is_builtin
-from jaxnet.layers.convolution import Conv, ConvTranspose
+from jaxnet.core.tuning import has_products
 
 # In the forward pass of a piece, which has overheads: it starts threads, and reads and sums all weights.
 _LEAST_FLOPS = 1.2e8
@@ -27,7 +27,7 @@ def pieces(net: Layer, params: Params, state: State, cost: Cost, batch_size: int
     layers = [layer for _, layer in walk.layers(net)]
     # Batch statistics mix rows, and so may a user's own layer.
     independent = not state and all(_is_own(layer) and layer.has_backward for layer in layers)
-    if not (on_cpu() and independent and any(isinstance(layer, Conv | ConvTranspose) for layer in layers)):
+    if not (on_cpu() and independent and has_products(net, "tall")):
         return 1
     weights = sum(array.size for array in jax.tree.leaves(params))
     most = batch_size * cost.flops / max(_LEAST_FLOPS, _LEAST_FLOPS_PER_WEIGHT * weights)
