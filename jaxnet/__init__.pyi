@@ -3,9 +3,7 @@ from .blocks.residual import Residual
 from .core.errors import DataError, ShapeError
 from .core.graph import Graph, Node
 from .core.layer import Context, Layer
-from .core.model import Model
 from .core.sequential import Sequential
-from .core.surgery import cut, replace
 from .export.formats import export_onnx, export_stablehlo
 from .gradients.check import check_gradients
 from .gradients.objective import Batch, value_and_grad
@@ -39,13 +37,15 @@ from .layers.remat import Remat
 from .layers.shaping import Flatten, Reshape
 from .layers.standardize import Standardize
 from .layers.upsampling import Upsample
+from .runtime.model import Model
+from .runtime.surgery import cut, replace
 from .training.evaluate import evaluate
 from .training.fit import fit
-from .training.many import fit_many
 from .training.options import Every
-from .training.recipe import Recipe
 from .training.run import DivergenceError, Run
-from .training.runs import Runs
+from .training.step.recipe import Recipe
+from .training.sweeps.fit_many import fit_many
+from .training.sweeps.runs import Runs
 
 __version__: str
 

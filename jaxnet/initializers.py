@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxnet.core.device import tracing
 from jaxnet.core.layer import Config
+from jaxnet.runtime.device import tracing
 
 __all__ = ["Normal", "VarianceScaling", "glorot", "he", "small"]
 

@@ -17,7 +17,7 @@ from jaxnet.tables.columns import encode, learn_columns
 from jaxnet.tables.frames import Frame, target_columns
 from jaxnet.tables.predictor import Predictor, Schema, learn
 from jaxnet.tables.targets import Amounts, Classes
-from jaxnet.training.splitting import hold_out
+from jaxnet.training.data.splitting import hold_out
 from jaxnet_cli import reading, scoring
 from jaxnet_cli.files.sheet import listed, shown
 from jaxnet_cli.output import show, write_csv

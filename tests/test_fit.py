@@ -12,7 +12,8 @@ import pytest
 from helpers import CE, MSE, assert_close, assert_same_run, blobs, compilations, initial, noisy_net
 
 import jaxnet as jn
-from jaxnet.training import loop, plan
+from jaxnet.training import plan
+from jaxnet.training.loop import loop
 
 X, Y = blobs()
 NET = jn.Sequential(jn.Dense(8), jn.Tanh(), jn.Dense(3))

@@ -14,9 +14,9 @@ from safetensors.numpy import save_file
 
 import jaxnet as jn
 from jaxnet.core import paths, walk
-from jaxnet.core.cost import row_cost
-from jaxnet.core.simplify import simplify
 from jaxnet.layers import lowering
+from jaxnet.runtime.cost import row_cost
+from jaxnet.runtime.simplify import simplify
 from jaxnet.training.pieces import pieces
 
 KEY = jax.random.key(0)

@@ -8,10 +8,10 @@ import jax
 from jaxnet.core import paths
 from jaxnet.core.arrays import with_rows
 from jaxnet.core.extras import require_extra
-from jaxnet.core.inputs import checked_inputs
-from jaxnet.core.model import Model
 from jaxnet.core.paths import Tree
 from jaxnet.io.archive import FilePath, write_atomically
+from jaxnet.runtime.inputs import checked_inputs
+from jaxnet.runtime.model import Model
 
 
 def export_stablehlo(path: FilePath, model: Model, x: Any, *, mask: Any = None) -> None:

@@ -11,8 +11,8 @@ import numpy as np
 from jaxnet.core import paths, walk
 from jaxnet.core.arrays import as_jax, floats, is_float
 from jaxnet.core.layer import Context, Layer, as_mask
-from jaxnet.core.model import Model
 from jaxnet.core.paths import Tree
+from jaxnet.runtime.model import Model
 
 _AUTODIFF_TOLERANCE = 1e-10
 _NUMERIC_TOLERANCE = 1e-5

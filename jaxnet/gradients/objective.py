@@ -15,11 +15,11 @@ from jaxnet.core.errors import ShapeError
 from jaxnet.core.layer import Context, Layer, Params, Pass, State, as_mask, is_builtin
 from jaxnet.core.paths import Tree, join
 from jaxnet.core.routing import zero_filled
-from jaxnet.core.simplify import simplify
 from jaxnet.gradients.terms import Losses, Metrics, Term, Values, read_terms
 from jaxnet.layers.cells import Cell
 from jaxnet.losses.base import Loss
 from jaxnet.losses.penalties import Penalty
+from jaxnet.runtime.simplify import simplify
 
 Backprop = Literal["manual", "autodiff"]
 Scalar = Float[Array, ""]

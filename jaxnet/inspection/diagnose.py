@@ -4,14 +4,14 @@ from typing import Any
 
 import jax
 
-from jaxnet.core.inputs import as_arrays
-from jaxnet.core.model import Model
 from jaxnet.gradients.terms import Losses
 from jaxnet.inspection.findings import Diagnosis
 from jaxnet.inspection.network_faults import network_faults
 from jaxnet.inspection.outline import require_model
 from jaxnet.inspection.run_faults import run_faults
 from jaxnet.inspection.sample import sample
+from jaxnet.runtime.inputs import as_arrays
+from jaxnet.runtime.model import Model
 from jaxnet.training.run import Run
 
 

@@ -7,15 +7,15 @@ import jax
 import numpy as np
 
 from jaxnet.core import paths
-from jaxnet.core.inputs import as_arrays, count_rows
 from jaxnet.core.layer import Context
-from jaxnet.core.model import Model
 from jaxnet.core.paths import Tree
 from jaxnet.gradients.terms import Losses
 from jaxnet.inspection.outline import Step, require_model
 from jaxnet.inspection.sample import Sample, sample
 from jaxnet.layers.activations import GELU, LeakyReLU, PReLU, ReLU, Sigmoid, SiLU, Tanh
 from jaxnet.layers.dense import Dense
+from jaxnet.runtime.inputs import as_arrays, count_rows
+from jaxnet.runtime.model import Model
 
 _MOST_NUMBERS = 500
 _ELEMENTWISE = GELU, LeakyReLU, PReLU, ReLU, Sigmoid, SiLU, Tanh

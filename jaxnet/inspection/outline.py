@@ -6,9 +6,9 @@ from typing import NamedTuple
 from jaxnet.core import paths, walk
 from jaxnet.core.graph import Graph
 from jaxnet.core.layer import Layer
-from jaxnet.core.model import Model
 from jaxnet.core.routing import as_tuple
 from jaxnet.core.sequential import Sequential
+from jaxnet.runtime.model import Model
 
 Sources = tuple[str, ...]
 

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jaxnet.core.chunks import take
 from jaxnet.core.errors import require_count
 from jaxnet.core.layer import Layer
-from jaxnet.core.model import Model
 from jaxnet.gradients.objective import Batch
 from jaxnet.gradients.terms import Losses
 from jaxnet.inspection import tables
 from jaxnet.inspection.sample import some_rows
-from jaxnet.training.data import read_batch
+from jaxnet.runtime.chunks import take
+from jaxnet.runtime.model import Model
+from jaxnet.training.data.examples import read_batch
 from jaxnet.training.evaluate import evaluate
-from jaxnet.training.many import fit_many
 from jaxnet.training.plan import Optimizer
-from jaxnet.training.recipe import Recipe
+from jaxnet.training.step.recipe import Recipe
+from jaxnet.training.sweeps.fit_many import fit_many
 
 _RATES = tuple(np.geomspace(1e-5, 10, 13))
 

@@ -9,16 +9,16 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxnet.core import paths
-from jaxnet.core.chunks import take
-from jaxnet.core.cost import row_cost
-from jaxnet.core.model import Model
 from jaxnet.core.paths import Tree
 from jaxnet.core.routing import as_tuple
 from jaxnet.gradients.objective import Batch, make_objective
 from jaxnet.gradients.terms import Losses
 from jaxnet.inspection.outline import Step, as_graph, outline
 from jaxnet.inspection.trace import Trace, sweeps
-from jaxnet.training.data import examine, read_batch
+from jaxnet.runtime.chunks import take
+from jaxnet.runtime.cost import row_cost
+from jaxnet.runtime.model import Model
+from jaxnet.training.data.examples import examine, read_batch
 
 _MOST_ROWS = 512
 _MOST_BYTES = 2**29

@@ -8,16 +8,16 @@ import jax
 
 from jaxnet.core import paths
 from jaxnet.core.arrays import describe, spec
-from jaxnet.core.cost import Cost, row_cost
 from jaxnet.core.errors import require_count
-from jaxnet.core.inputs import as_arrays
 from jaxnet.core.layer import Layer
-from jaxnet.core.model import Model
 from jaxnet.core.paths import Tree
 from jaxnet.core.routing import as_tuple
 from jaxnet.inspection import tables
 from jaxnet.inspection.outline import Sources, Step, as_graph, outline
 from jaxnet.inspection.trace import trace
+from jaxnet.runtime.cost import Cost, row_cost
+from jaxnet.runtime.inputs import as_arrays
+from jaxnet.runtime.model import Model
 
 
 class Row(NamedTuple):

@@ -12,12 +12,12 @@ from jaxnet.core import paths, walk
 from jaxnet.core.arrays import as_jax, floats
 from jaxnet.core.graph import Graph, Sweep
 from jaxnet.core.layer import Context, Layer, Params, Pass, State, as_mask
-from jaxnet.core.model import Model
 from jaxnet.core.paths import Tree
 from jaxnet.core.routing import as_tuple, pick, zero_filled
 from jaxnet.gradients.objective import Batch, Objective, Scalar, make_objective
 from jaxnet.gradients.terms import Losses
 from jaxnet.inspection.outline import as_graph, require_model
+from jaxnet.runtime.model import Model
 
 
 @jax.tree_util.register_dataclass

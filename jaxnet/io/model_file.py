@@ -8,11 +8,11 @@ import numpy as np
 
 from jaxnet.core.graph import Graph
 from jaxnet.core.layer import Layer, unwrap
-from jaxnet.core.model import Model
 from jaxnet.core.paths import join
 from jaxnet.io import archive
 from jaxnet.io.archive import Archive, FilePath
 from jaxnet.layers.ensemble import Committee, Ensemble
+from jaxnet.runtime.model import Model
 
 
 def save(path: FilePath, model: Model) -> None:

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jaxnet.blocks.resnet import resnet
 from jaxnet.core import walk
 from jaxnet.core.extras import require_extra
-from jaxnet.core.model import Model
 from jaxnet.io.archive import FilePath
 from jaxnet.io.pytorch import load_pytorch
 from jaxnet.layers.convolution import Conv
 from jaxnet.layers.normalization import BatchNorm
+from jaxnet.runtime.model import Model
 
 _PUBLISHED = {18: "timm/resnet18.a1_in1k", 50: "timm/resnet50.a1_in1k"}
 

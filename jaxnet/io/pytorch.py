@@ -15,12 +15,12 @@ from jaxnet.core import paths, walk
 from jaxnet.core.arrays import spec
 from jaxnet.core.errors import suggest
 from jaxnet.core.layer import Layer
-from jaxnet.core.model import Model
 from jaxnet.core.paths import Tree
 from jaxnet.io.archive import FilePath
 from jaxnet.io.pytorch_features import feature_orders
 from jaxnet.io.pytorch_layouts import converted
 from jaxnet.layers.activations import PReLU
+from jaxnet.runtime.model import Model
 
 Tensors = dict[str, np.ndarray]
 """The tensors of one PyTorch module, by their own names."""

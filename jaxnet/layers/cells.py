@@ -9,11 +9,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxnet import initializers
 from jaxnet.core.arrays import einsum, float_type, operand
-from jaxnet.core.device import on_cpu
 from jaxnet.core.errors import require_count
 from jaxnet.core.layer import Config, Params, fold_name
 from jaxnet.core.paths import Tree
 from jaxnet.layers.dense import affine, features_of, input_gradient
+from jaxnet.runtime.device import on_cpu
 
 Vectors = Float[Array, "rows features"]
 Pair = tuple[Vectors, Vectors]

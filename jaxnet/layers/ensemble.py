@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxnet.core.layer import Context, Layer, Params, Pass, Replay, State
-from jaxnet.core.model import Model
 from jaxnet.core.paths import Tree, name_of
+from jaxnet.runtime.model import Model
 
 Link = Literal["softmax", "sigmoid", "gaussian", "identity"]
 """What turns an output into the quantity that is averaged."""

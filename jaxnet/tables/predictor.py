@@ -6,20 +6,20 @@ import jax
 import numpy as np
 
 from jaxnet.core import paths
-from jaxnet.core.chunks import take
 from jaxnet.core.errors import DataError
 from jaxnet.core.layer import Config, Layer
-from jaxnet.core.model import Model
 from jaxnet.io import archive
 from jaxnet.io.archive import Archive, FileError, FilePath
 from jaxnet.io.model_file import read_model
 from jaxnet.layers.ensemble import Ensemble
+from jaxnet.runtime.chunks import take
+from jaxnet.runtime.model import Model
 from jaxnet.tables import recipe
 from jaxnet.tables.columns import Categories, Column, encode
 from jaxnet.tables.frames import Cells, Frame, Numbers
 from jaxnet.tables.recipe import Encoded
 from jaxnet.tables.targets import Amounts, Classes, Outputs, Targets
-from jaxnet.training.runs import Runs
+from jaxnet.training.sweeps.runs import Runs
 
 _BLOCK = 256
 _CALIBRATION_VALUES = 2_000_000

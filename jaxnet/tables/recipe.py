@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxnet.blocks.dense import mlp
-from jaxnet.core.chunks import take
 from jaxnet.core.graph import Graph, Node
 from jaxnet.core.layer import Layer
 from jaxnet.core.sequential import Sequential
@@ -17,11 +16,12 @@ from jaxnet.layers.embedding import Embedding
 from jaxnet.layers.merging import Concatenate
 from jaxnet.layers.numbers import NumberEmbedding
 from jaxnet.layers.shaping import Flatten, Reshape
+from jaxnet.runtime.chunks import take
 from jaxnet.tables.frames import Numbers
 from jaxnet.tables.targets import Targets
-from jaxnet.training.many import fit_many
-from jaxnet.training.recipe import Recipe
-from jaxnet.training.runs import Runs
+from jaxnet.training.step.recipe import Recipe
+from jaxnet.training.sweeps.fit_many import fit_many
+from jaxnet.training.sweeps.runs import Runs
 
 MEMBERS = 6
 _RECIPE = Recipe(learning_rate=0.008, weight_decay=0.2)

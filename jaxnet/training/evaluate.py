@@ -7,20 +7,20 @@ import jax
 import numpy as np
 
 from jaxnet.core.arrays import with_rows
-from jaxnet.core.chunks import chunks, one_ahead
-from jaxnet.core.cost import Cost, row_cost
-from jaxnet.core.device import Tuning
 from jaxnet.core.errors import require_count
 from jaxnet.core.layer import Params, State
-from jaxnet.core.model import Model
-from jaxnet.core.tuning import forward_tuning
 from jaxnet.gradients.objective import Batch, Objective, Totals, make_objective
 from jaxnet.gradients.terms import Losses, Metrics
-from jaxnet.training.class_weights import ClassWeight
-from jaxnet.training.data import examine, is_stream, read_batch, require_weight
-from jaxnet.training.devices import Devices
+from jaxnet.runtime.chunks import chunks, one_ahead
+from jaxnet.runtime.cost import Cost, row_cost
+from jaxnet.runtime.device import Tuning
+from jaxnet.runtime.model import Model
+from jaxnet.runtime.tuning import forward_tuning
+from jaxnet.training.data.class_weights import ClassWeight
+from jaxnet.training.data.examples import examine, is_stream, read_batch, require_weight
+from jaxnet.training.data.streams import Stream
 from jaxnet.training.fingerprint import compiled_once, fingerprint
-from jaxnet.training.streams import Stream
+from jaxnet.training.step.devices import Devices
 
 
 def evaluate(

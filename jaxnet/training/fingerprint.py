@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from jaxnet.core.device import compiled
-from jaxnet.training.recipe import Recipe
+from jaxnet.runtime.device import compiled
+from jaxnet.training.step.recipe import Recipe
 
 _TRUSTED = "optax.", "jaxnet."
 _CAPACITY = 128

@@ -8,21 +8,21 @@ from pathlib import Path
 from typing import Any, Literal
 
 from jaxnet.core.layer import Layer
-from jaxnet.core.model import Model
 from jaxnet.gradients.objective import Backprop
 from jaxnet.gradients.terms import Losses, Metrics
 from jaxnet.io.archive import FilePath
 from jaxnet.losses.penalties import Penalty
-from jaxnet.training.class_weights import ClassWeight
-from jaxnet.training.dataset import Dataset
-from jaxnet.training.devices import DeviceChoice, leads
+from jaxnet.runtime.model import Model
+from jaxnet.training.data.class_weights import ClassWeight
+from jaxnet.training.data.dataset import Dataset
 from jaxnet.training.group import Group
-from jaxnet.training.loop import Control, Loop
+from jaxnet.training.loop.loop import Control, Loop
+from jaxnet.training.loop.progress import Progress
 from jaxnet.training.options import Callback, Every, Options, require_seed
 from jaxnet.training.plan import Member, Optimizer, Plan
-from jaxnet.training.progress import Progress
 from jaxnet.training.run import Run
-from jaxnet.training.step import Augment
+from jaxnet.training.step.devices import DeviceChoice, leads
+from jaxnet.training.step.step import Augment
 
 
 def fit(

@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxnet.core.layer import Params, State
 from jaxnet.core.paths import Tree
-from jaxnet.training.devices import place
 from jaxnet.training.plan import Member, Plan
-from jaxnet.training.program import Traits
-from jaxnet.training.step import Carry
+from jaxnet.training.step.devices import place
+from jaxnet.training.step.program import Traits
+from jaxnet.training.step.step import Carry
 
 
 class Group:

@@ -9,10 +9,10 @@ from jaxnet.core.errors import require_count
 from jaxnet.gradients.objective import Backprop
 from jaxnet.gradients.terms import Losses, Metrics
 from jaxnet.io.archive import FilePath
-from jaxnet.training.class_weights import ClassWeight
-from jaxnet.training.devices import DeviceChoice
+from jaxnet.training.data.class_weights import ClassWeight
 from jaxnet.training.run import Run
-from jaxnet.training.step import Augment
+from jaxnet.training.step.devices import DeviceChoice
+from jaxnet.training.step.step import Augment
 
 Callback = Callable[[Run], Any]
 

@@ -3,10 +3,10 @@
 import jax
 
 from jaxnet.core import walk
-from jaxnet.core.cost import Cost
-from jaxnet.core.device import on_cpu
 from jaxnet.core.layer import Config, Layer, Params, State, is_builtin
-from jaxnet.core.tuning import has_products
+from jaxnet.runtime.cost import Cost
+from jaxnet.runtime.device import on_cpu
+from jaxnet.runtime.tuning import has_products
 
 # In the forward pass of a piece, which has overheads: it starts threads, and reads and sums all weights.
 _LEAST_FLOPS = 1.2e8

@@ -11,18 +11,18 @@ import optax
 
 from jaxnet.core.arrays import with_rows
 from jaxnet.core.layer import Layer
-from jaxnet.core.model import Model
 from jaxnet.core.paths import flatten
-from jaxnet.core.tuning import step_tuning
 from jaxnet.gradients.objective import make_objective
 from jaxnet.losses.penalties import Penalty
-from jaxnet.training.data import Examples
-from jaxnet.training.dataset import Dataset, Rows
-from jaxnet.training.freezing import frozen_paths, with_fixed_statistics
+from jaxnet.runtime.model import Model
+from jaxnet.runtime.tuning import step_tuning
+from jaxnet.training.data.dataset import Dataset, Rows
+from jaxnet.training.data.examples import Examples
 from jaxnet.training.pieces import pieces
-from jaxnet.training.program import Layout, Traits, find_program
-from jaxnet.training.recipe import Recipe, default_epochs
-from jaxnet.training.step import Step
+from jaxnet.training.step.freezing import frozen_paths, with_fixed_statistics
+from jaxnet.training.step.program import Layout, Traits, find_program
+from jaxnet.training.step.recipe import Recipe, default_epochs
+from jaxnet.training.step.step import Step
 
 Optimizer = optax.GradientTransformation | Recipe | None
 Design = Callable[[dict[str, Any]], tuple[Layer, Optimizer, Penalty | None]]

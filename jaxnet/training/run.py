@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxnet.core.model import Model
+from jaxnet.runtime.model import Model
 
 Reason = Literal["running", "epochs", "patience", "time", "callback", "interrupted", "diverged", "error"]
 

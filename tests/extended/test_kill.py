@@ -23,7 +23,7 @@ import sys, jax
 jax.config.update("jax_compilation_cache_dir", sys.argv[2])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 import jaxnet as jn
-from jaxnet.training import checkpoints
+from jaxnet.training.loop import checkpoints
 from test_kill import train
 
 checkpoints.Checkpoint.due = True

@@ -9,12 +9,12 @@ from jaxtyping import Float
 from jaxnet.core import paths
 from jaxnet.core.errors import ShapeError, suggest
 from jaxnet.core.layer import Layer
-from jaxnet.core.model import Model
 from jaxnet.gradients.terms import Losses
 from jaxnet.inspection.outline import require_model
 from jaxnet.inspection.plots.style import Axes, axes, colour, name_ticks, plain, signed_image
 from jaxnet.inspection.sample import sample
 from jaxnet.inspection.summary import summary
+from jaxnet.runtime.model import Model
 
 _MOST_TILES = 64
 

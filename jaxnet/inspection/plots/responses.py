@@ -12,9 +12,6 @@ from jaxtyping import Array, Float
 from jaxnet.core import walk
 from jaxnet.core.arrays import describe, float_type
 from jaxnet.core.errors import ShapeError
-from jaxnet.core.inputs import as_arrays, checked_inputs, count_rows, refuse
-from jaxnet.core.model import Model
-from jaxnet.core.surgery import cut
 from jaxnet.core.targets import aligned, are_labels, is_class
 from jaxnet.inspection.outline import require_model
 from jaxnet.inspection.plots.style import (
@@ -28,6 +25,9 @@ from jaxnet.inspection.plots.style import (
     whole_ticks,
 )
 from jaxnet.layers.activations import Sigmoid
+from jaxnet.runtime.inputs import as_arrays, checked_inputs, count_rows, refuse
+from jaxnet.runtime.model import Model
+from jaxnet.runtime.surgery import cut
 
 Shape = tuple[int, ...] | None
 

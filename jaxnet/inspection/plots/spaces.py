@@ -9,12 +9,12 @@ from jaxtyping import Float
 
 from jaxnet.core import walk
 from jaxnet.core.errors import ShapeError
-from jaxnet.core.inputs import as_arrays, count_rows
-from jaxnet.core.model import Model
-from jaxnet.core.surgery import cut
 from jaxnet.inspection.outline import require_model
 from jaxnet.inspection.plots.style import Axes, axes, class_names, colour, marker, plain
 from jaxnet.layers.activations import Sigmoid
+from jaxnet.runtime.inputs import as_arrays, count_rows
+from jaxnet.runtime.model import Model
+from jaxnet.runtime.surgery import cut
 
 Points = Float[np.ndarray, "rows 2"]
 Names = Sequence[Any] | None

@@ -14,9 +14,9 @@ import jax
 from jax import lax
 from jaxtyping import Array
 
-from jaxnet.core.device import on_cpu
 from jaxnet.layers.lowering import depthwise, native, patches, strips, winograd
 from jaxnet.layers.windows import Grid, Image, Kernel
+from jaxnet.runtime.device import on_cpu
 
 _MOST_VALUES = 2**24  # in the patches of the rows that go through together
 _traced_once = partial(jax.jit, static_argnums=0)  # deep networks repeat their convolutions

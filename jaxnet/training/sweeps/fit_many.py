@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxnet.core.errors import require_count
-from jaxnet.training import grids
 from jaxnet.training.fit import fit
-from jaxnet.training.grids import Maker
 from jaxnet.training.options import Options, require_seed
-from jaxnet.training.runs import Runs
-from jaxnet.training.sweep import Sweep
-from jaxnet.training.workers import train_all
+from jaxnet.training.sweeps import grids
+from jaxnet.training.sweeps.grids import Maker
+from jaxnet.training.sweeps.runs import Runs
+from jaxnet.training.sweeps.sweep import Sweep
+from jaxnet.training.sweeps.workers import train_all
 
 
 def fit_many(
@@ -68,7 +68,7 @@ def _checked(seeds: Any, folds: int | None, group_size: int | None, options: Opt
     if group_size is not None:
         require_count("fit_many", group_size=group_size)
     if folds is not None:
-        require_count("fit_many", minimum=2, folds=folds)
+        require_count("fit_many", minimum=2, folds=len(folds) if isinstance(folds, list) else folds)
         if options.validation is not None:
             raise ValueError(
                 "give folds or validation, not both: each fold's held-out rows are its validation data"

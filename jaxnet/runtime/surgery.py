@@ -11,8 +11,8 @@ from jaxnet.core.arrays import describe
 from jaxnet.core.errors import ShapeError, suggest
 from jaxnet.core.graph import Graph
 from jaxnet.core.layer import Layer, unwrap
-from jaxnet.core.model import Model
 from jaxnet.core.paths import Tree
+from jaxnet.runtime.model import Model
 
 
 def cut(model: Model, path: str) -> Model:

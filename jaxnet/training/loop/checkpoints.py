@@ -8,11 +8,11 @@ import jax
 
 from jaxnet.io import archive
 from jaxnet.io.codec import Encoder
-from jaxnet.training.devices import leads, place
 from jaxnet.training.group import Group
-from jaxnet.training.identity import differences, identify
-from jaxnet.training.ledger import Ending, Ledger
-from jaxnet.training.step import Carry
+from jaxnet.training.loop.identity import differences, identify
+from jaxnet.training.loop.ledger import Ending, Ledger
+from jaxnet.training.step.devices import leads, place
+from jaxnet.training.step.step import Carry
 
 _SHORTEST_INTERVAL = 1.0
 _OVERHEAD = 0.03

@@ -8,18 +8,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxnet.core.cost import row_cost
 from jaxnet.core.errors import DataError
 from jaxnet.core.layer import Layer
-from jaxnet.core.model import Model
 from jaxnet.gradients.objective import Batch, Objective, make_objective
-from jaxnet.training import splitting
-from jaxnet.training.data import Examples, examine, is_stream, read_batch, require_weight
-from jaxnet.training.devices import choose_devices, place
+from jaxnet.runtime.cost import row_cost
+from jaxnet.runtime.model import Model
+from jaxnet.training.data import splitting
+from jaxnet.training.data.examples import Examples, examine, is_stream, read_batch, require_weight
+from jaxnet.training.data.feeds import ArrayFeed, Shuffler, StreamFeed
+from jaxnet.training.data.streams import Stream
 from jaxnet.training.evaluate import examined, require_plain_stream
-from jaxnet.training.feeds import ArrayFeed, Shuffler, StreamFeed
 from jaxnet.training.options import Options
-from jaxnet.training.streams import Stream
+from jaxnet.training.step.devices import choose_devices, place
 
 Rows = np.ndarray | None
 
@@ -90,7 +90,7 @@ class Dataset:
         examine(self.objective, self.model, stream.first, class_weight, stream.prefix(0))
         return stream
 
-    def splits(self, folds: int | None = None) -> list[tuple[Rows, Rows]]:
+    def splits(self, folds: Any = None) -> list[tuple[Rows, Rows]]:
         """The training rows and held-out rows of each fold."""
         count, labels, fraction = len(self.examples), self.examples.labels, self.options.fraction
         if self.stream:
@@ -99,7 +99,9 @@ class Dataset:
                     "a source of batches cannot be split. Pass validation=(x, y) or a second source"
                 )
             return [(None, None)]
-        if folds:
+        if isinstance(folds, list):
+            splits = [(np.asarray(rows), np.asarray(held)) for rows, held in folds]
+        elif folds:
             splits = splitting.folds(count, folds, labels)
         else:
             splits = [

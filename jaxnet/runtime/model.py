@@ -8,16 +8,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxnet.core.chunks import chunks, most_rows, one_ahead, padded, window
-from jaxnet.core.cost import Cost, row_cost
-from jaxnet.core.device import Tuning, compiled, poll, tracing
 from jaxnet.core.errors import DataError, require_count
-from jaxnet.core.faults import first_fault
-from jaxnet.core.inputs import checked_inputs, count_rows
 from jaxnet.core.layer import Context, Layer, Params, State
 from jaxnet.core.paths import Tree
-from jaxnet.core.simplify import simplify
-from jaxnet.core.tuning import forward_tuning
+from jaxnet.runtime.chunks import chunks, most_rows, one_ahead, padded, window
+from jaxnet.runtime.cost import Cost, row_cost
+from jaxnet.runtime.device import Tuning, compiled, poll, tracing
+from jaxnet.runtime.faults import first_fault
+from jaxnet.runtime.inputs import checked_inputs, count_rows
+from jaxnet.runtime.simplify import simplify
+from jaxnet.runtime.tuning import forward_tuning
 
 _FEW_VALUES = 2**17
 

@@ -10,22 +10,22 @@ import jax
 import numpy as np
 
 from jaxnet.core.layer import Layer
-from jaxnet.core.model import Model
 from jaxnet.gradients.objective import make_objective
-from jaxnet.training import divergence
-from jaxnet.training.checkpoints import Checkpoint
-from jaxnet.training.data import Examples
-from jaxnet.training.devices import leads, place
-from jaxnet.training.divergence import Stretch
+from jaxnet.runtime.model import Model
+from jaxnet.training.data.examples import Examples
+from jaxnet.training.data.feeds import Chunk
 from jaxnet.training.evaluate import Scorer
-from jaxnet.training.feeds import Chunk
 from jaxnet.training.group import Group
-from jaxnet.training.ledger import Ledger, Weights, scores
+from jaxnet.training.loop import divergence
+from jaxnet.training.loop.checkpoints import Checkpoint
+from jaxnet.training.loop.divergence import Stretch
+from jaxnet.training.loop.ledger import Ledger, Weights, scores
+from jaxnet.training.loop.progress import Progress
 from jaxnet.training.options import Every
-from jaxnet.training.program import Log
-from jaxnet.training.progress import Progress
 from jaxnet.training.run import DivergenceError, Reason, Run
-from jaxnet.training.step import Carry
+from jaxnet.training.step.devices import leads, place
+from jaxnet.training.step.program import Log
+from jaxnet.training.step.step import Carry
 
 _CHUNK_SECONDS = 0.4  # long enough to hide Python, short enough to answer Ctrl-C
 _FIRST_CHUNK_FLOPS = 2e9

@@ -13,9 +13,9 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxnet.core.arrays import with_rows
-from jaxnet.core.chunks import take
 from jaxnet.core.paths import Tree
 from jaxnet.gradients.objective import Batch
+from jaxnet.runtime.chunks import take
 
 Order = Int[np.ndarray, "members steps rows"]
 

@@ -11,15 +11,15 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from jaxnet.core.arrays import float_type, spec
-from jaxnet.core.device import Tuning
-from jaxnet.core.faults import all_finite
 from jaxnet.core.layer import Params, State, fold_name
 from jaxnet.core.paths import Tree
 from jaxnet.gradients.objective import Batch
-from jaxnet.training.devices import Devices
-from jaxnet.training.feeds import Chunk
+from jaxnet.runtime.device import Tuning
+from jaxnet.runtime.faults import all_finite
+from jaxnet.training.data.feeds import Chunk
 from jaxnet.training.fingerprint import compiled_once, construction, fingerprint
-from jaxnet.training.step import Carry, Rows, Step
+from jaxnet.training.step.devices import Devices
+from jaxnet.training.step.step import Carry, Rows, Step
 
 
 class Traits(NamedTuple):

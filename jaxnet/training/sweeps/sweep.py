@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxnet.core.device import on_cpu
-from jaxnet.core.model import Model
-from jaxnet.training import grids, splitting
-from jaxnet.training.dataset import Dataset
-from jaxnet.training.grids import Maker
+from jaxnet.runtime.device import on_cpu
+from jaxnet.runtime.model import Model
+from jaxnet.training.data import splitting
+from jaxnet.training.data.dataset import Dataset
 from jaxnet.training.options import Options
 from jaxnet.training.plan import Design, Member, Plan
+from jaxnet.training.sweeps import grids
+from jaxnet.training.sweeps.grids import Maker
 
 _CPU_GROUP_FLOPS = (
     4e5  # a CPU gains from stacking members only while their steps are too small to fill its vectors

@@ -9,18 +9,18 @@ import jax
 import numpy as np
 
 from jaxnet.core.arrays import spec
-from jaxnet.core.chunks import chunks
-from jaxnet.core.cost import row_cost
 from jaxnet.core.errors import DataError, suggest
-from jaxnet.core.inputs import as_arrays, check_numbers, checked_inputs, count_rows, labelled, refuse
 from jaxnet.core.layer import Layer, Params, State
-from jaxnet.core.model import Model
 from jaxnet.core.paths import Tree
 from jaxnet.gradients.objective import Batch, Objective
 from jaxnet.gradients.terms import Term
 from jaxnet.losses.base import unscaled
-from jaxnet.training import class_weights
-from jaxnet.training.class_weights import ClassWeight
+from jaxnet.runtime.chunks import chunks
+from jaxnet.runtime.cost import row_cost
+from jaxnet.runtime.inputs import as_arrays, check_numbers, checked_inputs, count_rows, labelled, refuse
+from jaxnet.runtime.model import Model
+from jaxnet.training.data import class_weights
+from jaxnet.training.data.class_weights import ClassWeight
 
 
 @dataclass(frozen=True)

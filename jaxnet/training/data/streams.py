@@ -8,7 +8,7 @@ from typing import Any
 from jaxnet.core.errors import DataError
 from jaxnet.core.layer import Layer
 from jaxnet.gradients.objective import Batch
-from jaxnet.training.data import read_batch
+from jaxnet.training.data.examples import read_batch
 
 
 class Stream:

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from jaxnet.core import paths, walk
-from jaxnet.core.faults import first_fault
 from jaxnet.core.layer import Context
 from jaxnet.gradients.objective import Batch
-from jaxnet.training.feeds import Chunk
+from jaxnet.runtime.faults import first_fault
+from jaxnet.training.data.feeds import Chunk
 from jaxnet.training.group import Group
-from jaxnet.training.program import draw, training_key
-from jaxnet.training.step import Carry
+from jaxnet.training.step.program import draw, training_key
+from jaxnet.training.step.step import Carry
 
 
 class Stretch(NamedTuple):

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet.core import paths, walk
-from jaxnet.core.inputs import checksum, labelled
 from jaxnet.core.layer import Params, unwrap
-from jaxnet.core.model import Model
 from jaxnet.core.paths import Tree
-from jaxnet.training.data import Examples
+from jaxnet.runtime.inputs import checksum, labelled
+from jaxnet.runtime.model import Model
+from jaxnet.training.data.examples import Examples
 from jaxnet.training.group import Group
-from jaxnet.training.step import Step
+from jaxnet.training.step.step import Step
 
 _OPTIONS = (
     "loss",

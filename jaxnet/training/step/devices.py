@@ -9,8 +9,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxnet.core.errors import DataError, require_count
-from jaxnet.core.inputs import checksum
 from jaxnet.core.paths import Tree
+from jaxnet.runtime.inputs import checksum
 
 DeviceChoice = Literal["all"] | int | Sequence[Any] | None
 

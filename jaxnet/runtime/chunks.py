@@ -8,9 +8,9 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from jaxnet.core.cost import Cost
-from jaxnet.core.device import on_cpu
 from jaxnet.core.paths import Tree
+from jaxnet.runtime.cost import Cost
+from jaxnet.runtime.device import on_cpu
 
 Item = TypeVar("Item")
 

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from jaxnet.core.errors import suggest
-from jaxnet.core.model import Model
 from jaxnet.losses.penalties import Penalty
-from jaxnet.training.recipe import Recipe
+from jaxnet.runtime.model import Model
+from jaxnet.training.step.recipe import Recipe
 
 
 def _parameters(part: Any) -> list[str]:

@@ -1,9 +1,9 @@
 """Which of the compiler's tunings suits a program. The rules read shapes alone, so that results repeat."""
 
 from jaxnet.core import walk
-from jaxnet.core.cost import Cost
-from jaxnet.core.device import Tuning, on_cpu
 from jaxnet.core.layer import Layer
+from jaxnet.runtime.cost import Cost
+from jaxnet.runtime.device import Tuning, on_cpu
 
 _BRIEF_FLOPS = 2e7  # up to here, waking threads takes about as long as the work
 _TALL_ROWS, _TALL_FLOPS = 512, 3e7  # below these, Eigen's threads cost more than its kernels gain

@@ -12,7 +12,7 @@ from jaxnet.layers.ensemble import Ensemble, Link
 from jaxnet.losses.base import unscaled
 from jaxnet.losses.classification import CrossEntropy, TwoClass
 from jaxnet.losses.regression import GaussianNLL
-from jaxnet.training.ledger import scores
+from jaxnet.training.loop.ledger import scores
 from jaxnet.training.run import Run
 
 _ROWS_SHOWN = 20

@@ -13,8 +13,8 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxnet.core.arrays import add_trees
 from jaxnet.core.layer import Params, State, fold_name
 from jaxnet.gradients.objective import Batch, Objective, Scalar, Scored, Totals
-from jaxnet.training.devices import Devices
-from jaxnet.training.freezing import where_frozen
+from jaxnet.training.step.devices import Devices
+from jaxnet.training.step.freezing import where_frozen
 
 Augment = Callable[[PRNGKeyArray, Batch], Batch]
 Rows = Bool[Array, " rows"] | None

@@ -11,14 +11,14 @@ from typing import Any
 
 import jax
 
-from jaxnet.core.device import on_cpu
-from jaxnet.training.devices import leads
+from jaxnet.runtime.device import on_cpu
 from jaxnet.training.group import Group
-from jaxnet.training.loop import Control, Loop
-from jaxnet.training.progress import Progress
+from jaxnet.training.loop.loop import Control, Loop
+from jaxnet.training.loop.progress import Progress
 from jaxnet.training.run import Run
-from jaxnet.training.runs import Runs, links
-from jaxnet.training.sweep import Job, Sweep, room_for
+from jaxnet.training.step.devices import leads
+from jaxnet.training.sweeps.runs import Runs, links
+from jaxnet.training.sweeps.sweep import Job, Sweep, room_for
 
 
 def train_all(sweep: Sweep, deadline: float) -> Runs:

@@ -1,0 +1,1 @@
+"""Checked examples, and the order in which they are trained on."""
