@@ -1,8 +1,9 @@
 from . import blocks, initializers, losses, metrics
 from .blocks.residual import Residual
+from .core.context import Context
 from .core.errors import DataError, ShapeError
 from .core.graph import Graph, Node
-from .core.layer import Context, Layer
+from .core.layer import Layer
 from .core.sequential import Sequential
 from .export.formats import export_onnx, export_stablehlo
 from .gradients.check import check_gradients
@@ -43,6 +44,7 @@ from .training.evaluate import evaluate
 from .training.fit import fit
 from .training.options import Every
 from .training.run import DivergenceError, Run
+from .training.step.own import Step
 from .training.step.recipe import Recipe
 from .training.sweeps.fit_many import fit_many
 from .training.sweeps.runs import Runs
@@ -108,6 +110,7 @@ __all__ = [
     "SinusoidalPositions",
     "Softmax",
     "Standardize",
+    "Step",
     "Tanh",
     "Unembedding",
     "Upsample",

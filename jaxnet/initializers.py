@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxnet.core.layer import Config
+from jaxnet.core.config import Config
 from jaxnet.runtime.device import tracing
 
 __all__ = ["Normal", "VarianceScaling", "glorot", "he", "small"]

@@ -5,6 +5,7 @@ import jax
 import numpy as np
 
 import jaxnet as jn
+from jaxnet.runtime import programs
 
 CE = jn.losses.cross_entropy
 MSE = jn.losses.mean_squared_error
@@ -56,3 +57,18 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@contextlib.contextmanager
+def lowered(monkeypatch, platform="cpu"):
+    """A list that gains the text of each training program that is run."""
+    texts, run = [], programs.Program.__call__
+
+    def noting(program, *arrays):
+        traced = program.compiled_for(*arrays).trace(*arrays)
+        texts.append(traced.lower(lowering_platforms=(platform,)).as_text())
+        return run(program, *arrays)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(programs.Program, "__call__", noting)
+        yield texts

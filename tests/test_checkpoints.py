@@ -124,3 +124,91 @@ def test_format_1_files_open_and_resume(tmp_path):
     resumed = train(tmp_path)
     assert resumed.epochs == 6
     assert_close(resumed.history["loss"][:3], np.load(fixtures / "outputs.npz")["history"], 0)
+
+
+def focal(gamma):
+    return lambda outputs, targets: CE(outputs, targets) ** gamma
+
+
+def plateau(patience):
+    return optax.chain(optax.adam(0.01), optax.contrib.reduce_on_plateau(patience=patience))
+
+
+STREAM = {"x": [(X[:40], Y[:40]), (X[40:80], Y[40:80])], "y": None, "validation": None}
+CHANGES = {
+    "loss": lambda k: {"loss": focal(k)},
+    "node 'function_0'": lambda k: {"net": jn.Sequential(jn.Dense(3), jn.Function(lambda v: v * k))},
+    "augment": lambda k: {"augment": lambda key, batch: batch._replace(x=batch.x * k)},
+    "class_weight": lambda k: STREAM | {"class_weight": {0: k}},
+    "optimizer (schedule)": lambda k: {
+        "optimizer": optax.sgd(optax.piecewise_constant_schedule(0.1, {3000 + 100 * k: 0.1}))
+    },
+    "optimizer (patience)": lambda k: {"optimizer": plateau(500 * k)},
+    "optimizer (rate)": lambda k: {"optimizer": optax.MultiSteps(optax.adam(0.001 * k), 64)},
+}
+
+
+@pytest.mark.parametrize(
+    "name", [n if i < 2 else pytest.param(n, marks=pytest.mark.slow) for i, n in enumerate(CHANGES)]
+)
+def test_code_that_computes_something_else_is_refused(name, tmp_path):
+    train(tmp_path, epochs=1, **CHANGES[name](1))
+    with pytest.raises(ValueError, match=f"cannot resume.*{name.partition(' (')[0]}"):
+        train(tmp_path, epochs=2, **CHANGES[name](4))
+    assert train(tmp_path, epochs=2, **CHANGES[name](1)).epochs == 2
+
+
+def test_across_library_versions_functions_are_compared_by_name(tmp_path, monkeypatch, caplog):
+    train(tmp_path, epochs=1, loss=focal(1))
+    monkeypatch.setattr(optax, "__version__", "99")
+    assert train(tmp_path, epochs=2, loss=lambda o, t: CE(o, t)).epochs == 2
+    assert "compared by name" in caplog.text
+
+
+def test_other_folds_are_refused(tmp_path):
+    rows, options = np.arange(90), {"fit": jn.fit_many, "validation": None, "epochs": 1, "group_size": 1}
+    train(tmp_path, folds=3, **options)
+    for folds, message in (2, "more members or folds"), ([(rows[:60], rows[60:])] * 3, "the split"):
+        with pytest.raises(ValueError, match=message):
+            train(tmp_path, folds=folds, **options)
+
+
+def test_a_bucket_and_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for folder in f"memory://{tmp_path.name}/run", "~/run":
+        train(folder, epochs=3)
+        assert_same_run(run := train(folder), train(None))
+        jn.save(f"{folder}/model", run.model)
+        assert_close(jn.load(f"{folder}/model").params, run.model.params, 0)
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+    with pytest.raises(ValueError, match="as a string"):
+        train(Path("memory://bucket"))
+
+
+def test_two_live_runs_cannot_share_a_folder(tmp_path):
+    with pytest.raises(RuntimeError, match="another run is saving"):
+        train(tmp_path, callbacks=[lambda _: train(tmp_path)])
+    bucket = f"memory://{tmp_path.name}"  # which has no locks, so the run that is overtaken stops
+    with pytest.raises(RuntimeError, match="another run has written"):
+        train(bucket, callbacks=[lambda _: train(bucket)])
+
+
+def test_sigterm_saves_first_even_in_the_middle_of_a_stream(tmp_path):
+    heard, kill = [], jn.Every(lambda run: run.steps == 3 and os.kill(os.getpid(), signal.SIGTERM), steps=1)
+    handler = signal.signal(
+        signal.SIGTERM, lambda *_: heard.append(jn.load(tmp_path / "checkpoint.safetensors"))
+    )
+    try:
+        run = train(tmp_path, callbacks=[kill], **STREAM)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    assert (run.stopped, run.steps) == ("interrupted", 3)
+    assert_close(heard[0].params, run.model.params, 0)
+    assert_same_run(train(tmp_path, **STREAM), train(None, **STREAM))
+
+
+def test_float32_data_with_float64_enabled_and_an_average_resume(tmp_path, float64):
+    options = {"optimizer": None, "x": 100 + X, "average": 0.9, "freeze": "dense_1/b"}
+    train(tmp_path, callbacks=[lambda run: True], **options)
+    assert_same_run(train(tmp_path, **options), train(None, **options))

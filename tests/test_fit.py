@@ -8,12 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
-from helpers import CE, MSE, assert_close, assert_same_run, blobs, compilations, initial, noisy_net
+from helpers import CE, MSE, assert_close, assert_same_run, blobs, compilations, initial, lowered, noisy_net
+from sklearn.preprocessing import OneHotEncoder
 
 import jaxnet as jn
-from jaxnet.training import plan
-from jaxnet.training.loop import loop
+from jaxnet.training import trainer
+from jaxnet.training.loop import pacing
 
 X, Y = blobs()
 NET = jn.Sequential(jn.Dense(8), jn.Tanh(), jn.Dense(3))
@@ -150,11 +153,11 @@ def test_one_seed_gives_one_result_however_the_steps_are_grouped(monkeypatch):
     whole = jn.fit(noisy_net(), X, Y, **OVERFITTING)
     assert whole.stopped == "patience"
     assert_same_run(jn.fit(noisy_net(), X, Y, callbacks=[jn.Every(repr, steps=3)], **OVERFITTING), whole)
-    monkeypatch.setattr(loop, "_CHUNK_SECONDS", 0)
-    monkeypatch.setattr(loop, "_FIRST_CHUNK_FLOPS", 0)
+    monkeypatch.setattr(pacing, "_CHUNK_SECONDS", 0)
+    monkeypatch.setattr(pacing, "_FIRST_CHUNK_FLOPS", 0)
     assert_same_run(jn.fit(noisy_net(), X, Y, **OVERFITTING), whole)
     assert jn.fit(noisy_net(), X, Y, seed=1, **OVERFITTING).history["loss"][0] != whole.history["loss"][0]
-    monkeypatch.setattr(plan, "_SHORT_EPOCH_FLOPS", 0)  # validate from the host, as for large data
+    monkeypatch.setattr(trainer, "_SHORT_EPOCH_FLOPS", 0)  # validate from the host, as for large data
     assert_same_run(jn.fit(noisy_net(), X, Y, **OVERFITTING), whole, 1e-6)
 
 
@@ -263,26 +266,11 @@ def test_code_that_reads_a_changed_variable_is_not_mistaken_for_the_old():
 
 
 def test_the_program_does_not_grow_with_the_rows(monkeypatch):
-    sizes, jit = [], jax.jit
-
-    def measuring(function, **options):
-        def call(*args):
-            sizes.append(jit(function).lower(*args).as_text().count("\n"))
-            return jit(function, **options)(*args)
-
-        return call if "compiler_options" in options else jit(function, **options)
-
-    monkeypatch.setattr(jax, "jit", measuring)
-    for rows in 1000, 1_000_000:
-        jn.fit(
-            jn.Dense(5),
-            np.zeros((rows, 1)),
-            np.zeros(rows, int),
-            loss=CE,
-            optimizer=optax.sgd(0.1),
-            batch_size=100,
-            max_time=0,
-        )
+    with lowered(monkeypatch) as texts:
+        for rows in 1000, 1_000_000:
+            x, y = np.zeros((rows, 1)), np.zeros(rows, int)
+            jn.fit(jn.Dense(5), x, y, loss=CE, optimizer=optax.sgd(0.1), batch_size=100, max_time=0)
+    sizes = [text.count("\n") for text in texts]
     assert len(sizes) == 4  # for each size, the start and the loop
     assert sizes[:2] == sizes[2:]
 
@@ -451,3 +439,121 @@ def test_optimizers_share_a_program_only_if_they_are_equal():
     found = [*map(weights, different)]
     rate[0] = 0.2
     assert len({*found, weights(mine)}) == 7
+
+
+def test_a_batch_that_the_optimizer_skips_is_no_divergence():
+    def loss(outputs, targets):
+        return CE(outputs, jnp.abs(targets)) * jnp.where(targets < 0, jnp.nan, 1)
+
+    y, options = (
+        np.where(np.arange(90) == 40, -1, Y),
+        {"loss": loss, "batch_size": 30, "shuffle": False, "epochs": 2},
+    )
+    net, kept = jn.Sequential(jn.BatchNorm(), jn.Dense(3)), np.r_[0:30, 60:90]
+    skipping = jn.fit(net, X, y, optimizer=optax.apply_if_finite(optax.sgd(0.1), 5), **options)
+    clean = jn.fit(net, X[kept], y[kept], optimizer=optax.sgd(0.1), **options)
+    assert_close((skipping.model, skipping.history), (clean.model, clean.history))
+
+
+def test_repeated_calls_draw_anew_and_still_repeat():
+    x, y = np.ones((1, 16)), np.ones(1)
+    start = model = initial(jn.Sequential(jn.Dropout(0.5), jn.Dense(1)), x)
+    options = {"loss": MSE, "optimizer": optax.sgd(0.001), "epochs": 1}
+    for _ in range(20):
+        before, model = model, jn.fit(model, x, y, **options).model
+    assert (model.params["dense_0"]["w"] != start.params["dense_0"]["w"]).all()
+    assert_close(jn.fit(before, x, y, **options).model, model, 0)
+
+
+def test_a_short_run_gets_true_batch_statistics():
+    x = np.random.default_rng(0).normal(100, size=(640, 2))
+    run = jn.fit(
+        jn.Sequential(jn.BatchNorm(), jn.Dense(1)),
+        x,
+        x[:, 0],
+        loss=MSE,
+        optimizer=optax.sgd(0.0),
+        batch_size=32,
+        epochs=1,
+    )
+    outputs = jn.cut(run.model, "batchnorm_0")(x)
+    assert_close([outputs.mean(), outputs.std()], [0, 1], 0.1)
+
+
+@pytest.mark.parametrize("path", ["manual", "autodiff"])
+def test_bfloat16_sums_an_embeddings_gradient_in_float32(path):
+    model = jn.Model(jn.Embedding(2, 1), {"w": jnp.zeros((2, 1))}, {})
+    options = {
+        "optimizer": optax.sgd(1.0),
+        "epochs": 1,
+        "batch_size": None,
+        "precision": "bfloat16",
+        "backprop": path,
+    }
+    assert_close(
+        jn.fit(model, np.zeros(8192, int), np.ones(8192), loss=MSE, **options).model.params["w"], [[2], [0]]
+    )
+
+
+def test_augment_gets_weights_as_an_array_and_cannot_lose_them():
+    options, seen = {"loss": CE, "optimizer": optax.sgd(0.1), "epochs": 2, "class_weight": {0: 9}}, []
+
+    def forgetful(key, batch):
+        seen.append(batch.sample_weight.ndim)
+        return jn.Batch(batch.x, batch.y)
+
+    assert_same_run(jn.fit(NET, X, Y, augment=forgetful, **options), jn.fit(NET, X, Y, **options), 1e-6)
+    assert set(seen) == {1}
+    with pytest.raises(ValueError, match="returns no sample_weight"):
+        jn.fit(NET, X, Y, augment=lambda key, batch: jn.Batch(batch.x[::-1], batch.y[::-1]), **options)
+
+
+@pytest.mark.parametrize(
+    ("answer", "epochs"), [(jnp.array(True), 1), (np.array([True]), 1), (jnp.array(False), 3), (0.7, 3)]
+)
+def test_a_callback_stops_with_any_kind_of_true(answer, epochs):
+    assert (
+        jn.fit(NET, X, Y, loss=CE, optimizer=optax.sgd(0.1), epochs=3, callbacks=[lambda _: answer]).epochs
+        == epochs
+    )
+
+
+def test_frames_are_read_by_the_names_of_their_columns(tmp_path):
+    frame, options = (
+        pd.DataFrame(X, columns=[*"abcd"]),
+        {"loss": CE, "optimizer": optax.sgd(0.1), "epochs": 2},
+    )
+    turned = frame[[*"dbca"]].assign(note="ignored")
+    run = jn.fit(NET, frame, Y, validation=(turned, Y), **options)
+    assert_same_run(run, jn.fit(NET, X, Y, validation=(X, Y), **options))
+    jn.save(tmp_path / "model", run.model)
+    for other in turned, pl.DataFrame(turned.to_dict("list")), pa.Table.from_pandas(turned):
+        assert_close(jn.load(tmp_path / "model")(other), run.model(X))
+    assert_close(jn.evaluate(run.model, turned, Y, loss=CE)["loss"], run.history["val_loss"][-1])
+    with pytest.raises(jn.DataError, match="lacks the column 'c'"):
+        run.model(turned.rename(columns={"c": "C"}))
+
+
+def test_dummies_and_nullable_columns_are_numbers_and_sparse_matrices_are_named():
+    frame = pd.get_dummies(pd.DataFrame({"size": pd.array([1, 2, 3], "Int64"), "kind": [*"aba"]}))
+    model = jn.Model(jn.Standardize(), {}, {})
+    assert_close(model(frame), [[1, 1, 0], [2, 0, 1], [3, 1, 0]])
+    frame.loc[1, "size"] = pd.NA
+    with pytest.raises(jn.DataError, match="x, row 1, holds <NA>"):
+        model(frame)
+    with pytest.raises(jn.DataError, match=r"sparse matrix.*x\.toarray\(\)"):
+        model(OneHotEncoder().fit_transform(Y[:, None]))
+
+
+def test_the_share_held_out_holds_for_tiny_classes():
+    run = jn.fit(jn.Dense(100), np.zeros((200, 1)), np.arange(200) // 2, loss=CE, validation=0.05, epochs=1)
+    assert (len(run.validation_rows), len(set(run.rows // 2))) == (10, 100)
+
+
+@pytest.mark.parametrize("size", [1e-40, 1e38])
+def test_only_the_ratios_of_weights_matter(size):
+    weights, options = 1.0 + Y, {"loss": CE, "optimizer": optax.sgd(0.1), "epochs": 2, "validation": 0.2}
+    run = jn.fit(NET, X, Y, sample_weight=weights, **options)
+    assert_same_run(jn.fit(NET, X, Y, sample_weight=size * weights, **options), run, 1e-5)
+    step = jn.value_and_grad(NET, CE)
+    assert_close(*(step(run.model.params, {}, X, Y, sample_weight=k * weights) for k in (1, size)))

@@ -363,3 +363,34 @@ def test_a_single_row_is_checked_like_many():
         jn.Model(jn.ReLU(), {}, {})(x[1:2])
     with pytest.raises(jn.DataError, match="node 'b'"):
         model(x[2:])
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"w": np.ones((4, 3)), "bias": np.ones(3)}, "no array 'body/dense_0/bias'"),
+        ({"w": np.ones((4, 3))}, "lacks the array 'body/dense_0/b'"),
+        ({"w": np.ones((4, 7)), "b": np.ones(7)}, r"'body/dense_0/[wb]' to have the shape"),
+        ({"w": np.ones((4, 3)), "b": np.ones(1)}, r"'body/dense_0/b' to have the shape \(3,\)"),
+    ],
+)
+def test_arrays_that_are_not_the_networks_are_refused_by_path(arrays, message):
+    (x, y), model = (
+        blobs(),
+        jn.Model(jn.Sequential(body=jn.Sequential(jn.Dense(3))), {"body": {"dense_0": arrays}}, {}),
+    )
+    for use in (
+        lambda: model(x),
+        lambda: jn.evaluate(model, x, y, loss=CE),
+        lambda: jn.fit(model, x, y, loss=CE),
+    ):
+        with pytest.raises(jn.ShapeError, match=message):
+            use()
+
+
+def test_remat_changes_no_first_weights():
+    x = np.zeros((1, 3))
+    for layers in (jn.Remat(jn.Dense(64)), jn.ReLU()), (jn.Dense(64), jn.Remat(jn.ReLU())):
+        assert_close(
+            jn.Sequential(*layers).init(KEY, x), jn.Sequential(jn.Dense(64), jn.ReLU()).init(KEY, x), 0
+        )

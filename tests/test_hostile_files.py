@@ -1,6 +1,7 @@
 """Files that are intact by their checksum, but were not written by jaxnet."""
 
 import copy
+import hashlib
 import json
 import random
 import subprocess
@@ -16,7 +17,6 @@ from helpers import assert_close, blobs, initial
 
 import jaxnet as jn
 import jaxnet.sklearn
-from jaxnet.io.archive import _checksum
 
 FIXTURES = Path(__file__).parent / "fixtures"
 LOADERS = {"model": jn.load, "ensemble": jn.load, "checkpoint": jn.load, "estimator": jaxnet.sklearn.load}
@@ -29,9 +29,15 @@ def parts(name):
         return json.loads(file.metadata()["contents"]), {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
 
 
+def checksum(contents, arrays):
+    """As the manual describes it."""
+    parts = (json.dumps([n, a.dtype.name, a.shape]).encode() + a.tobytes() for n, a in sorted(arrays.items()))
+    return hashlib.sha256(contents.encode() + b"".join(parts)).hexdigest()
+
+
 def seal(path, contents, arrays):
     text = contents if isinstance(contents, str) else json.dumps(contents)
-    metadata = {"jaxnet_format": "1", "contents": text, "sha256": _checksum(text, arrays)}
+    metadata = {"jaxnet_format": "1", "contents": text, "sha256": checksum(text, arrays)}
     path.write_bytes(safetensors.numpy.save(arrays, metadata))
     return path
 

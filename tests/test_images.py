@@ -15,9 +15,7 @@ from safetensors.numpy import save_file
 import jaxnet as jn
 from jaxnet.core import paths, walk
 from jaxnet.layers import lowering
-from jaxnet.runtime.cost import row_cost
 from jaxnet.runtime.simplify import simplify
-from jaxnet.training.pieces import pieces
 
 KEY = jax.random.key(0)
 assert_close = partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)
@@ -220,17 +218,6 @@ def test_simplify_leaves_a_value_that_is_read_elsewhere():
         jn.Graph([*nodes, jn.Node("sum", jn.Add(), ("relu", "pool"))]),
     ):
         assert simplify(net) == net
-
-
-def test_batches_are_split_only_where_rows_are_independent():
-    def count(net):
-        x = jax.ShapeDtypeStruct((1, 64, 64, 16), jnp.float32)
-        params, state = jax.eval_shape(net.init, KEY, x)
-        return pieces(net, params, state, row_cost(net, params, state, x), 120)
-
-    assert count(small_cnn()) > 1
-    assert 120 % count(small_cnn()) == 0
-    assert count(small_cnn(jn.BatchNorm())) == count(small_cnn(jn.Function(jnp.sin))) == 1
 
 
 def test_a_cnn_learns_where_a_bar_points():

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from helpers import CE, MSE, assert_close, blobs, initial
 from sklearn import metrics as oracle
@@ -107,7 +108,7 @@ def test_a_column_lines_up_with_a_vector():
     ("loss", "message"),
     [
         (lambda o, t: ((o - t) ** 2).mean(-1), "broadcasts outputs"),
-        (lambda o, t: (o[:, 0] - t).mean(), "one value for each"),
+        (lambda o, t: (o[:, 0] - t)[:2], "one value for each"),
     ],
 )
 def test_slips_in_a_users_loss_are_caught(loss, message):
@@ -230,3 +231,13 @@ def test_weights():
         assert_close(jn.evaluate(model, x, y, loss=CE, class_weight=class_weight)["loss"], expected)
     with pytest.raises(ValueError, match="class 3, but the classes are 0 to 2"):
         jn.fit(model, x, y, loss=CE, class_weight={3: 1.0})
+
+
+def test_accuracy_reads_several_labels_a_row_under_a_users_loss():
+    logits, accuracy = np.float32([[1, 2, -1], [-2, -1, -3], [0.2, -1, -1]]), [jn.metrics.accuracy]
+    for outputs, loss in (logits, optax.sigmoid_binary_cross_entropy), (logits + 0.5, optax.squared_error):
+        found = score(
+            outputs, logits > 0, loss=lambda o, t, loss=loss: loss(o, t * 1.0).mean(-1), metrics=accuracy
+        )
+        assert found["accuracy"] == 1
+    assert_close(jn.metrics.accuracy(logits, logits > 0), np.ones(3))

@@ -1,5 +1,6 @@
 import os
 import signal
+from dataclasses import dataclass
 
 import jax
 import numpy as np
@@ -189,3 +190,53 @@ def test_a_time_limit_is_shared_by_all_members():
 def test_bad_sweeps(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         jn.fit_many(SMALL, X, Y, loss=CE, **arguments)
+
+
+@dataclass(frozen=True)
+class Picky(jn.Layer):
+    p: float
+
+    def forward(self, params, state, x, ctx):
+        return x * (self.p if isinstance(self.p, float) else 1), state, None
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda p: jn.blocks.mlp([8, 3], dropout=p if isinstance(p, float) else 0.0),
+        lambda p: jn.Sequential(jn.Dense(3), Picky(p)),
+    ],
+)
+def test_a_function_that_tells_floats_from_arrays_equals_the_lone_fit(make):
+    options = {"loss": CE, "optimizer": optax.sgd(0.1), "epochs": 2}
+    assert_same_run(
+        jn.fit_many(make, X, Y, grid={"p": [0.2, 0.5]}, **options)[1],
+        jn.fit(make(0.5), X, Y, **options),
+        1e-5,
+    )
+
+
+def test_a_users_own_function_of_a_setting_still_shares_one_program():
+    def sweep(gains):
+        def net(gain):
+            return jn.Sequential(jn.Dense(3), jn.Function(lambda v: (1 - gain) * v))
+
+        return jn.fit_many(
+            net,
+            X,
+            Y,
+            loss=CE,
+            grid={"gain": gains},
+            optimizer=lambda gain: optax.sgd(lambda step: gain / (1 + step)),
+            epochs=1,
+        )
+
+    sweep([0.1, 0.2])
+    with compilations() as seen:
+        sweep([0.3, 0.4])
+    assert not seen
+
+
+def test_given_folds_are_checked():
+    with pytest.raises(jn.DataError, match="both trains on row 5 and holds it out"):
+        jn.fit_many(SMALL, X, Y, loss=CE, folds=[(range(6), range(5, 9))])

@@ -47,6 +47,10 @@ def is_float(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
+def is_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def floats(tree: Tree) -> Tree:
     """A tree with None in place of everything that has no gradient, such as integers."""
     return jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, tree)
@@ -80,14 +84,14 @@ def as_jax(tree: Tree) -> Tree:
     return jax.tree.map(convert, tree, is_leaf=lambda part: isinstance(part, list))
 
 
-def spec(tree: Tree) -> Tree:
+def spec(tree: Tree, lists_are_arrays: bool = False) -> Tree:
     """The shapes and dtypes that JAX would give a tree of arrays, without their values."""
 
     def of(leaf: Any) -> jax.ShapeDtypeStruct:
         leaf = leaf if hasattr(leaf, "dtype") else np.asarray(leaf)
-        return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype))
+        return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype, True))
 
-    return jax.tree.map(of, tree, is_leaf=lambda part: isinstance(part, list))
+    return jax.tree.map(of, tree, is_leaf=lambda part: lists_are_arrays and isinstance(part, list))
 
 
 def with_rows(tree: Tree, rows: Any) -> Tree:
@@ -107,3 +111,14 @@ def add_trees(a: Tree, b: Tree) -> Tree:
     if jax.tree_util.all_leaves([a]):
         return a + b
     return jax.tree.map(add_trees, a, b, is_leaf=lambda child: child is not a)
+
+
+def on_host(array: Any) -> np.ndarray:
+    """An array's values, or a random key's data. If processes share the array, all of them must ask."""
+    if is_key(array):
+        array = jax.random.key_data(array)
+    if isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated):
+        from jax.experimental import multihost_utils
+
+        return multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)

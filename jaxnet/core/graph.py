@@ -1,12 +1,11 @@
 """The one container: a directed acyclic graph of named nodes, itself a layer."""
 
-import dataclasses
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +13,23 @@ from jaxtyping import PRNGKeyArray
 
 from jaxnet.core import paths
 from jaxnet.core.arrays import add_trees, describe, floats, spec
+from jaxnet.core.config import Config, changed, is_sealed
 from jaxnet.core.errors import ShapeError, suggest
-from jaxnet.core.layer import Config, Context, Layer, Params, Pass, State, fold_name, unwrap
+from jaxnet.core.layer import (
+    Context,
+    Initializer,
+    Layer,
+    Params,
+    Pass,
+    State,
+    fold_name,
+    is_wrapper,
+    pull_back,
+    unwrap,
+)
+from jaxnet.core.padding import without_padding
 from jaxnet.core.paths import Tree
-from jaxnet.core.routing import Names, as_tuple, pick, placed, without_padding, zero_filled
+from jaxnet.core.routing import Names, as_tuple, pick, placed, zero_filled
 
 
 @dataclass(frozen=True)
@@ -50,13 +62,14 @@ class Node(Config):
         return [reference.partition(".")[0] for reference in as_tuple(self.inputs)]
 
 
-class Sweep(NamedTuple):
-    """The cache of a graph: its input, each value and padding mask by name, and each node's own cache."""
+class Record(NamedTuple):
+    """The cache of a graph: its input and, by name, values, masks, caches and who raised a loss."""
 
     x: Tree
     values: dict[str, Tree]
     masks: dict[str, Tree]
     caches: dict[str, Tree]
+    raising: dict[str, None]
 
 
 @dataclass(frozen=True, repr=False)
@@ -102,7 +115,7 @@ class Graph(Layer):
             use(name.partition(".")[0], "the output")
 
     def init(self, key: PRNGKeyArray, x: Tree) -> tuple[Params, State]:
-        params, state, values = {}, {}, self.bind(spec(x))
+        params, state, values = {}, {}, self.bind(spec(x, lists_are_arrays=True))
         for node in self.nodes:
             x = pick(values, node.inputs)
             with _blaming(node, x):
@@ -117,24 +130,29 @@ class Graph(Layer):
                 values[node.name] = _output_shapes(node.layer, *arrays, x)
         return params, state
 
-    def forward(self, params: Params, state: State, x: Tree, ctx: Context) -> tuple[Tree, State, Sweep]:
-        return self.run(params, state, x, ctx)[:3]
+    def forward(self, params: Params, state: State, x: Tree, ctx: Context) -> tuple[Tree, State, Record]:
+        return Graph.run(self, params, state, x, ctx)[:3]
 
     def run(self, params: Params, state: State, x: Tree, ctx: Context) -> Pass:
         inputs = self.bind(x)
         masks = dict.fromkeys(inputs) if ctx.mask is None else self.bind(ctx.mask)
         values, caches = {name: without_padding(inputs[name], masks[name]) for name in inputs}, {}
+        raising = {}
         for node in self.nodes:
             given, inner = pick(values, node.inputs), ctx.at(node.name, pick(masks, node.inputs))
+            raised = len(ctx.raised)
             with _blaming(node, given), jax.named_scope(node.name):
                 done = node.layer.run(
                     paths.get(params, node.owner), paths.get(state, node.owner), given, inner
                 )
             values[node.name], caches[node.name], masks[node.name] = done.y, done.cache, done.mask
             state = paths.put(state, node.owner, done.state)
-        return Pass(self._output(values), state, Sweep(x, values, masks, caches), self._output(masks))
+            raising |= {node.name: None} if len(ctx.raised) > raised else {}
+        return Pass(
+            self._output(values), state, Record(x, values, masks, caches, raising), self._output(masks)
+        )
 
-    def backward(self, params: Params, cache: Sweep, dy: Tree) -> tuple[Params, Tree]:
+    def backward(self, params: Params, cache: Record, dy: Tree) -> tuple[Params, Tree]:
         dparams, dvalues = self.backward_sweep(params, cache, dy)
         dx = {
             name: without_padding(zero_filled(cache.values[name], dvalues.get(name)), cache.masks[name])
@@ -142,7 +160,7 @@ class Graph(Layer):
         }
         return dparams, dx if self._takes_dict(cache.x) else pick(dx, self.inputs)
 
-    def backward_sweep(self, params: Params, cache: Sweep, dy: Tree) -> tuple[Params, dict[str, Tree]]:
+    def backward_sweep(self, params: Params, cache: Record, dy: Tree) -> tuple[Params, dict[str, Tree]]:
         """The gradients of the parameters, and of each value that the output depends on, by name."""
         dparams, dvalues = jax.tree.map(lambda _: None, params), {}
 
@@ -156,9 +174,10 @@ class Graph(Layer):
         send(self.outputs, dy if isinstance(self.outputs, str) else [dy[name] for name in self.outputs])
         for node in reversed(self.nodes):
             # A node that gives integers, as Flatten does for uint8 pixels, has no gradient to pass on.
-            if dvalues.get(node.name) is not None and jax.tree.leaves(floats(cache.values[node.name])):
-                dy = zero_filled(cache.values[node.name], dvalues[node.name])
-                down, dx = node.layer.backward(paths.get(params, node.owner), cache.caches[node.name], dy)
+            reached = dvalues.get(node.name) is not None and jax.tree.leaves(floats(cache.values[node.name]))
+            if reached or node.name in cache.raising:
+                dy = zero_filled(cache.values[node.name], dvalues.get(node.name))
+                down, dx = pull_back(node.layer, paths.get(params, node.owner), cache.caches[node.name], dy)
                 if jax.tree.leaves(down):
                     dparams = paths.put(dparams, node.owner, add_trees(paths.get(dparams, node.owner), down))
                 send(node.inputs, dx)
@@ -185,14 +204,15 @@ class Graph(Layer):
 
     def _suited(self, node: Node) -> Layer:
         """The node's layer, with an initialiser for the activation that it feeds unless it names its own."""
-        if getattr(node.layer, "initializer", ...) is not None:
+        if getattr(unwrap(node.layer), "initializer", ...) is not None:
             return node.layer
         reached = node.name
         for later in self.nodes:
             if reached in later.sources:
-                if suited := later.layer.suited_initializer:
-                    return dataclasses.replace(node.layer, initializer=suited)  # pyright: ignore
-                if hasattr(later.layer, "initializer") or isinstance(unwrap(later.layer), Graph):
+                layer = unwrap(later.layer)
+                if layer.suited_initializer:
+                    return _with_initializer(node.layer, layer.suited_initializer)
+                if hasattr(layer, "initializer") or isinstance(layer, Graph):
                     break
                 reached = later.name
         return node.layer
@@ -209,9 +229,22 @@ class Graph(Layer):
         )
 
 
-@partial(jax.jit, static_argnums=0)  # for its cache: deep networks repeat their blocks
+def is_graph(layer: Layer) -> TypeGuard[Graph]:
+    """Whether a layer just runs its nodes. A subclass with a `forward` of its own may do anything."""
+    return type(layer).forward is Graph.forward
+
+
+def _with_initializer(layer: Any, initializer: Initializer) -> Layer:
+    if is_wrapper(layer):
+        return changed(layer, layer=_with_initializer(layer.layer, initializer))
+    return changed(layer, initializer=initializer)
+
+
 def _evaluated(layer: Layer, params: Params, state: State, x: Tree) -> Tree:
-    return layer.apply(params, state, x)[0]
+    return layer.apply(params, state, x, key=jax.random.key(0))[0]
+
+
+_evaluated_once = jax.jit(_evaluated, static_argnums=0)  # for its cache: deep networks repeat their blocks
 
 
 def _output_shapes(layer: Layer, params: Params, state: State, x: Tree) -> Tree:
@@ -222,7 +255,9 @@ def _output_shapes(layer: Layer, params: Params, state: State, x: Tree) -> Tree:
             f"{type(layer).__name__} cannot be hashed. Declare it with @dataclass(frozen=True), "
             "with tuples for lists, and keep arrays in its parameters or state"
         ) from None
-    return spec(_evaluated.eval_shape(layer, params, state, x))
+    if is_sealed(layer):
+        return spec(_evaluated_once.eval_shape(layer, params, state, x))
+    return spec(jax.eval_shape(partial(_evaluated, layer), params, state, x))
 
 
 def _check_shared(node: Node, owned: Params, needed: Params) -> None:

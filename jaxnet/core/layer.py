@@ -1,71 +1,26 @@
 """The layer protocol."""
 
 import dataclasses
-import zlib
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxnet.core import padding
 from jaxnet.core.arrays import as_jax, describe, floats
+from jaxnet.core.config import Config, is_sealed
+from jaxnet.core.context import Context, fold_name
 from jaxnet.core.errors import ShapeError
-from jaxnet.core.paths import Tree, join
+from jaxnet.core.operations import Reach
+from jaxnet.core.paths import Tree
+
+__all__ = ["Config", "Context", "fold_name"]  # layers import these from here, with the rest of the protocol
 
 Params = dict[str, Any]
 State = dict[str, Any]
 Initializer = Callable[[PRNGKeyArray, tuple[int, ...], Any], Float[Array, "..."]]
-
-
-_fold_in = jax.jit(jax.random.fold_in)  # several times faster to call
-
-
-def fold_name(key: PRNGKeyArray, name: str) -> PRNGKeyArray:
-    """A random stream of this name's own, so that adding a node changes no other node's draws."""
-    return _fold_in(key, np.uint32(zlib.crc32(name.encode())))
-
-
-def is_builtin(thing: Any) -> bool:
-    """Whether an object's class is one of jaxnet's own."""
-    return type(thing).__module__.startswith("jaxnet.")
-
-
-@jax.tree_util.register_pytree_node_class
-class Context:
-    """What a layer may know beyond its input.
-
-    Attributes:
-        train: whether this is a training pass.
-        mask: true at real positions and false at padding, with the input's leading axes; a tuple of
-            masks for a layer with several inputs. None where there is no padding.
-        path: the node that is running.
-    """
-
-    def __init__(
-        self, train: bool = False, key: PRNGKeyArray | None = None, mask: Tree = None, path: str = ""
-    ) -> None:
-        self.train, self._key, self.mask, self.path = train, key, mask, path
-
-    @property
-    def key(self) -> PRNGKeyArray:
-        """This node's own random key."""
-        if self._key is None:
-            where = f"node '{self.path}'" if self.path else "this layer"
-            raise ValueError(f"{where} draws random numbers: pass key=jax.random.key(...)")
-        return fold_name(self._key, self.path)
-
-    def at(self, name: str, mask: Tree, train: bool | None = None) -> "Context":
-        """The context of a part of the running layer."""
-        return Context(self.train if train is None else train, self._key, mask, join(self.path, name))
-
-    def tree_flatten(self) -> tuple[Tree, tuple[bool, str]]:
-        return (self._key, self.mask), (self.train, self.path)
-
-    @classmethod
-    def tree_unflatten(cls, static: tuple[bool, str], arrays: Tree) -> Self:
-        return cls(static[0], arrays[0], arrays[1], static[1])
 
 
 class Pass(NamedTuple):
@@ -85,18 +40,17 @@ class Replay(NamedTuple):
     ctx: Context
 
 
-class Config:
-    """The base of frozen dataclasses that must hash, compare and save by value."""
-
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):  # pyright: ignore[reportArgumentType]
-            object.__setattr__(self, field.name, _hashable(getattr(self, field.name)))
+class _Raising(Replay):
+    """The cache of a layer that raised a loss, of which its own `backward` knows nothing."""
 
 
-def _hashable(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return tuple(map(_hashable, value))
-    return value.item() if isinstance(value, np.generic) else value
+def pull_back(layer: "Layer", params: Params, cache: Tree, dy: Tree) -> tuple[Params, Tree]:
+    """`backward` as containers call it."""
+    return (
+        Layer.backward(layer, params, cache, dy)
+        if isinstance(cache, _Raising)
+        else layer.backward(params, cache, dy)
+    )
 
 
 class Layer(Config):
@@ -105,10 +59,17 @@ class Layer(Config):
     Only `forward` is required. Without a `backward` beside it, the backward pass is derived by `jax.vjp`.
     """
 
+    _follows: ClassVar = {"backward": ("forward",), "run": ("forward",)}
+
+    products: ClassVar[Literal["tall", "short"] | None] = None
+    """The shape of its matrix products, where that decides how they are best compiled."""
+
     def __init_subclass__(cls) -> None:
-        # An inherited backward would be the gradient of the parent's function, not of this one.
-        if "forward" in vars(cls) and "backward" not in vars(cls):
-            cls.backward = Layer.backward
+        super().__init_subclass__()
+        if "apply" in vars(cls):
+            raise TypeError(
+                f"{cls.__name__} overrides apply, which graphs and fit never call. Override forward"
+            )
 
     def init(self, key: PRNGKeyArray, x: Tree) -> tuple[Params, State]:
         """New parameters and state for inputs like `x`, of which only shapes and dtypes are read."""
@@ -121,8 +82,13 @@ class Layer(Config):
     def backward(self, params: Params, cache: Any, dy: Any) -> tuple[Params, Any]:
         """The gradients of the parameters and of the input (None for integers), from that of the output."""
         state, x, ctx = cache
-        _, pull_back = jax.vjp(lambda params, x: floats(self.forward(params, state, x, ctx)[0]), params, x)
-        dparams, dx = pull_back(dy)
+
+        def again(params: Params, x: Tree) -> tuple[Tree, Array]:
+            inner = ctx.anew()
+            return floats(self.run(params, state, x, inner).y), inner.raised_total()
+
+        (_, raised), pull = jax.vjp(again, params, x)
+        dparams, dx = pull((dy, jnp.ones_like(raised)))
         return dparams, floats(dx)
 
     def apply(
@@ -142,27 +108,33 @@ class Layer(Config):
 
     def run(self, params: Params, state: State, x: Tree, ctx: Context) -> Pass:
         """`forward` as containers call it: with the output's mask, and a cache that suits `backward`."""
-        y, new_state, cache = self.forward(params, state, x, ctx)
-        mask = self.output_mask(ctx.mask, x, y) if jax.tree.leaves(ctx.mask) else None
-        return Pass(y, new_state, cache if self.has_backward else Replay(state, x, ctx), mask)
+        padded, raised = bool(jax.tree.leaves(ctx.mask)), len(ctx.raised)
+        if padded and not (is_sealed(self) and (_moves(self) or not padding.covers_features(x, ctx.mask))):
+            done = _run_around_padding(self, params, state, x, ctx)
+        else:
+            y, new_state, cache = self.forward(params, state, x, ctx)
+            done = Pass(y, new_state, cache, self.output_mask(ctx.mask, x, y) if padded else None)
+        if len(ctx.raised) > raised:
+            return done._replace(cache=_Raising(state, x, ctx))
+        return done if self.has_backward else done._replace(cache=Replay(state, x, ctx))
 
     def output_mask(self, mask: Any, x: Any, y: Any) -> Tree:
         """Where the output is real. Layers that move or remove positions override this.
 
         By default a position is real where it is in every input. An output that lost axes has no mask.
         """
-        masks = jax.tree.leaves(mask)
-        shape, rank = masks[0].shape, jax.tree.leaves(x)[0].ndim
+        real, rank = padding.common(mask), jax.tree.leaves(x)[0].ndim
+        shape = jax.tree.leaves(mask)[0].shape
 
         def of(output: Array) -> Array | None:
             if output.ndim < rank and output.ndim <= len(shape):
                 return None
-            if any(m.shape != output.shape[: len(shape)] for m in masks):
+            if real is None or shape != output.shape[: len(shape)]:
                 raise ShapeError(
                     f"expected an output that lines up with the padding mask {describe(mask)}, got "
                     f"{output.shape}. A layer that moves positions needs an output_mask(mask, x, y) method"
                 )
-            return jnp.stack(masks).all(axis=0) if len(masks) > 1 else masks[0]
+            return real
 
         return jax.tree.map(of, y)
 
@@ -181,6 +153,73 @@ class Layer(Config):
         """For a layer that looks up integer ids: how many there are, so that data can be checked."""
         return None
 
+    @property
+    def input_weights(self) -> tuple[str, ...]:
+        """Where it keeps a `w`, and perhaps a `b`, that act on its input as `x w + b` before all else."""
+        return ()
+
+    @property
+    def uses_batch_statistics(self) -> bool:
+        """Whether it takes statistics over the rows in training, and so needs enough of them."""
+        return False
+
+    @property
+    def mixes_rows(self) -> bool:
+        """Whether rows affect each other in any other way. A user's layer is traced to find that out."""
+        return False
+
+    def rearranged(self, earlier: "Layer") -> "tuple[Layer, Layer] | None":
+        """Given the layer that feeds this one: two faster layers to run in their places, if there are any."""
+        return None
+
+
+def _moves(layer: Layer) -> bool:
+    return type(layer).output_mask is not Layer.output_mask
+
+
+def _run_around_padding(layer: Layer, params: Params, state: State, x: Tree, ctx: Context) -> Pass:
+    """Run a layer that may know nothing of padding, so that each row gets what it would alone."""
+
+    def forward(fixed: Tree, x: Tree, mask: Tree) -> Tree:
+        inner = fixed[2].anew(mask=mask)
+        return *layer.forward(fixed[0], fixed[1], x, inner)[:2], [raised.values for raised in inner.raised]
+
+    fixed, real = (params, state, ctx.at("", None)), padding.common(ctx.mask)
+    reach, kept = padding.positions(forward, fixed, x, ctx.mask)
+    if padding.reads_last(forward, fixed, x, ctx.mask):
+        y, state, cache = layer.forward(params, state, x, ctx)
+    elif not reach & ~Reach.REDRAWN:
+        y, state, cache = layer.forward(params, state, padding.with_stand_ins(x, ctx.mask), ctx)
+    elif (
+        reach != Reach.ALL
+        and real is not None
+        and real.ndim == 2
+        and not (layer.has_backward or _moves(layer))
+    ):
+        moved = padding.real_first(padding.with_stand_ins(x, ctx.mask), real)
+        y, state, cache = layer.forward(params, state, moved, ctx.at("", padding.real_first(ctx.mask, real)))
+        y = jax.tree.map(lambda a, keeps: padding.real_first(a, real, True) if keeps else a, y, kept[0])
+    elif _moves(layer) and _keeps_a_mask(layer, forward, fixed, x, ctx.mask):
+        y, state, cache = layer.forward(params, state, x, ctx)
+    else:
+        raise ShapeError(
+            f"{type(layer).__name__} mixes positions or rows, or counts them, so padding would change its "
+            "result. Use a built-in layer such as GlobalAveragePool or Flatten, or let it see the mask: "
+            "Function(lambda x, mask: ...), or ctx.mask in a Layer. If it only moves positions, give it an "
+            "output_mask(mask, x, y) method"
+        )
+    if kept is None or real is None or _moves(layer):
+        return Pass(y, state, cache, layer.output_mask(ctx.mask, x, y))
+    return Pass(y, state, cache, jax.tree.map(lambda keeps: real if keeps else None, kept[0]))
+
+
+def _keeps_a_mask(layer: Layer, forward: Callable[..., Tree], fixed: Tree, x: Tree, mask: Tree) -> bool:
+    """If not, a layer that never reads the mask has pooled padding into its output."""
+    masks = jax.eval_shape(
+        lambda *args: layer.output_mask(args[2], args[1], forward(*args)[0]), fixed, x, mask
+    )
+    return bool(jax.tree.leaves(masks))
+
 
 @dataclasses.dataclass(frozen=True)
 class Wrapper(Layer):
@@ -192,17 +231,22 @@ class Wrapper(Layer):
         return self.layer.init(key, x)
 
     def forward(self, params: Params, state: State, x: Tree, ctx: Context) -> tuple[Tree, State, Tree]:
-        return self.run(params, state, x, ctx)[:3]
+        return (self if is_wrapper(self) else self.layer).run(params, state, x, ctx)[:3]
 
     def backward(self, params: Params, cache: Tree, dy: Tree) -> tuple[Params, Tree]:
-        return self.layer.backward(params, cache, dy)
+        return pull_back(self.layer, params, cache, dy)
 
     def run(self, params: Params, state: State, x: Tree, ctx: Context) -> Pass:
         return self.layer.run(params, state, x, ctx)
 
 
 def unwrap(layer: Layer) -> Layer:
-    return unwrap(layer.layer) if isinstance(layer, Wrapper) else layer
+    return unwrap(layer.layer) if is_wrapper(layer) else layer  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def is_wrapper(layer: Layer) -> bool:
+    """A subclass with a `forward` of its own is another function, and no mere wrapper."""
+    return isinstance(layer, Wrapper) and type(layer).forward is Wrapper.forward
 
 
 def as_mask(mask: Tree, x: Tree, convert: Callable[..., Any] = jnp.asarray) -> Tree:

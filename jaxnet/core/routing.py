@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxnet.core.arrays import describe, is_float, masked
+from jaxnet.core.arrays import describe, is_float
 from jaxnet.core.errors import ShapeError
 from jaxnet.core.paths import Tree
 
@@ -61,14 +61,4 @@ def zero_filled(value: Tree, gradient: Tree) -> Tree:
         gradient,
         value,
         is_leaf=lambda d: d is None,
-    )
-
-
-def without_padding(x: Tree, mask: Tree) -> Tree:
-    """`masked`, for every array in `x` that has a mask."""
-    return jax.tree.map(
-        lambda m, part: part if m is None or part is None else masked(part, m),
-        mask,
-        x,
-        is_leaf=lambda m: m is None,
     )

@@ -35,5 +35,10 @@ def is_class(labels: Any, classes: int) -> Any:
     return (labels >= 0) & (labels * 1.0 < classes) & whole
 
 
+def is_distribution(targets: Any) -> Any:
+    """Which rows are probabilities of classes that exclude each other, for NumPy and JAX arrays alike."""
+    return (abs((targets * 1.0).sum(axis=-1) - 1) <= 0.01) & (targets >= 0).all(axis=-1)
+
+
 def one_hot(labels: Shaped[Array, "*rows"], classes: int) -> Bool[Array, "*rows classes"]:
     return labels[..., None] == jnp.arange(classes).reshape((1,) * labels.ndim + (classes,))

@@ -1,12 +1,13 @@
 """Questions about a network's structure, asked through nested graphs."""
 
-import dataclasses
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 
-from jaxnet.core.graph import Graph, Node
-from jaxnet.core.layer import Layer, Wrapper, unwrap
+from jaxnet.core.config import changed, is_sealed, parts
+from jaxnet.core.graph import Node, is_graph
+from jaxnet.core.layer import Layer, is_wrapper, unwrap
 from jaxnet.core.paths import Tree, join
 from jaxnet.core.routing import pick
 
@@ -14,11 +15,24 @@ from jaxnet.core.routing import pick
 def layers(net: Layer, prefix: str = "") -> Iterator[tuple[str, Layer]]:
     """The path and layer of every node that is not itself a graph, in running order."""
     net = unwrap(net)
-    if isinstance(net, Graph):
+    if is_graph(net):
         for node in net.nodes:
             yield from layers(node.layer, join(prefix, node.name))
     else:
         yield prefix, net
+
+
+def mixes_rows(net: Layer) -> bool:
+    """Whether any layer declares that it does."""
+    return any(part.mixes_rows for part in parts(net) if isinstance(part, Layer))
+
+
+def may_mix_rows(net: Layer) -> bool:
+    return not is_sealed(net) or mixes_rows(net)
+
+
+def uses_batch_statistics(net: Layer) -> bool:
+    return any(layer.uses_batch_statistics for _, layer in layers(net))
 
 
 def nodes(net: Layer, prefix: str = "") -> Iterator[tuple[str, Node]]:
@@ -28,30 +42,28 @@ def nodes(net: Layer, prefix: str = "") -> Iterator[tuple[str, Node]]:
         yield from nodes(node.layer, join(prefix, node.name))
 
 
-def rewrite(net: Layer, change: Callable[[str, Layer], Layer], prefix: str = "") -> Layer:
+def rewrite(net: Any, change: Callable[[str, Layer], Layer], prefix: str = "") -> Layer:
     """The network with `change(path, layer)` in place of every layer and graph, innermost first."""
-    if isinstance(net, Wrapper):
-        return dataclasses.replace(net, layer=rewrite(net.layer, change, prefix))
-    if isinstance(net, Graph):
-        nodes = [
-            dataclasses.replace(n, layer=rewrite(n.layer, change, join(prefix, n.name))) for n in net.nodes
-        ]
-        net = dataclasses.replace(net, nodes=tuple(nodes))
-    return change(prefix, net)
+    if is_wrapper(net):
+        return changed(net, layer=rewrite(net.layer, change, prefix))
+    return change(prefix, map_nodes(net, lambda node: rewrite(node.layer, change, join(prefix, node.name))))
+
+
+def map_nodes(net: Layer, make: Callable[[Node], Layer]) -> Layer:
+    """A graph with `make(node)` as each node's layer. Any other layer stays as it is."""
+    if not is_graph(net):
+        return net
+    return changed(net, nodes=tuple(changed(node, layer=make(node)) for node in net.nodes))
 
 
 def without_wrappers(net: Layer) -> Layer:
     """The same function, as plain graphs whose caches can be read."""
-    net = unwrap(net)
-    if not isinstance(net, Graph):
-        return net
-    nodes = [dataclasses.replace(node, layer=without_wrappers(node.layer)) for node in net.nodes]
-    return dataclasses.replace(net, nodes=tuple(nodes))
+    return map_nodes(unwrap(net), lambda node: without_wrappers(node.layer))
 
 
 def activations(net: Layer, cache: Tree, prefix: str = "") -> Iterator[tuple[str, Tree]]:
     """The path and output of every node in running order, from the cache of a network without wrappers."""
-    if isinstance(net, Graph):
+    if is_graph(net):
         for node in net.nodes:
             yield from activations(node.layer, cache.caches[node.name], join(prefix, node.name))
             yield join(prefix, node.name), cache.values[node.name]
@@ -60,7 +72,7 @@ def activations(net: Layer, cache: Tree, prefix: str = "") -> Iterator[tuple[str
 def lineage(net: Layer, output: str = "", prefix: str = "") -> Iterator[tuple[str, Layer]]:
     """The layers that lead to an output, last first, as far back as each has a single input."""
     net = unwrap(net)
-    if not isinstance(net, Graph):
+    if not is_graph(net):
         yield prefix, net
         return
     nodes = {node.name: node for node in net.nodes}
@@ -73,7 +85,7 @@ def lineage(net: Layer, output: str = "", prefix: str = "") -> Iterator[tuple[st
 def id_inputs(net: Layer, x: Tree, prefix: str = "") -> Iterator[tuple[Tree, int, str]]:
     """Each part of `x` that goes straight to a layer of ids, with that layer's limit and path."""
     net = unwrap(net)
-    if isinstance(net, Graph):
+    if is_graph(net):
         values = net.bind(x) | {node.name: None for node in net.nodes}
         for node in net.nodes:
             if jax.tree.leaves(given := pick(values, node.inputs)):

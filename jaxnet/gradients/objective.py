@@ -1,7 +1,7 @@
 """The loss of a whole network on a batch, and its gradient by either path."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -10,28 +10,35 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxnet.core import paths, walk
-from jaxnet.core.arrays import add_trees, as_jax, leading, masked
+from jaxnet.core.arrays import add_trees, as_jax, is_float, leading, masked, spec
+from jaxnet.core.config import Config, is_sealed, is_users, parts
+from jaxnet.core.context import LAST_STEP, Scoring
 from jaxnet.core.errors import ShapeError
-from jaxnet.core.layer import Context, Layer, Params, Pass, State, as_mask, is_builtin
-from jaxnet.core.paths import Tree, join
+from jaxnet.core.layer import Context, Layer, Params, Pass, State, as_mask, pull_back
+from jaxnet.core.paths import Tree
 from jaxnet.core.routing import zero_filled
-from jaxnet.gradients.terms import Losses, Metrics, Term, Values, read_terms
-from jaxnet.layers.cells import Cell
-from jaxnet.losses.base import Loss
-from jaxnet.losses.penalties import Penalty
+from jaxnet.gradients.terms import Losses, Metrics, Pair, Term, Values, read_terms
+from jaxnet.layers.shaping import Flatten, FlattenForLoss
+from jaxnet.losses.penalties import Penalty, as_penalty
+from jaxnet.runtime.calls import Call, Results, any_key, unit_calls
 from jaxnet.runtime.simplify import simplify
 
 Backprop = Literal["manual", "autodiff"]
 Scalar = Float[Array, ""]
-Totals = Float[Array, " columns"]
-"""For each term in turn: the sum of the weights, then the weighted sums of the loss and of each metric."""
+Rows = Bool[Array, " rows"] | None
+"""Marks the rows that count, where some only fill a batch."""
+
+Totals = dict[str, Any]
+"""Sums over batches, by name. `means` turns them into scores; a name in brackets is no score itself."""
+
+WEIGHT, ROWS, RAISED, PENALTY = "(weight)", "(rows)", "(raised)", "(penalty)"
 
 
 class Batch(NamedTuple):
-    """Examples: inputs, targets and, if there are any, sample weights and the inputs' padding mask."""
+    """Examples: inputs and, if there are any, targets, sample weights and the inputs' padding mask."""
 
     x: Tree
-    y: Tree
+    y: Tree = None
     sample_weight: Tree = None
     mask: Tree = None
 
@@ -39,25 +46,52 @@ class Batch(NamedTuple):
 class Scored(NamedTuple):
     """One term on one batch. `weight` is None where every value counts once."""
 
-    outputs: Tree
-    targets: Tree
-    values: list[Values]
+    pair: Pair
+    values: dict[str, Values]
     weight: Values | None
     count: Any
 
-    def total(self, values: Values) -> Scalar:
+    @property
+    def weight_sum(self) -> Any:
+        return self.count if self.weight is None else self.weight.sum()
+
+    def total(self, name: str) -> Scalar:
         # A value that does not count may be NaN, so it is selected away rather than multiplied by zero.
+        values = self.values[name]
         return values.sum() if self.weight is None else masked(values * self.weight, self.weight != 0).sum()
 
-    def keep(self, gradient: Array, otherwise: Any = 0) -> Array:
-        if self.weight is None or gradient.shape[: self.weight.ndim] != self.weight.shape:
-            return gradient
-        return jnp.where(leading(self.weight != 0, gradient), gradient, otherwise)
+    def keep(self, gradient: Array) -> Array:
+        return _cleaned(gradient, self.weight)
+
+
+def _cleaned(gradient: Array, weight: Values | None) -> Array:
+    """Without the NaN that an uncounted target can cause. A finite part may come from other rows."""
+    if weight is None or gradient.shape[: weight.ndim] != weight.shape:
+        return gradient
+    return jnp.where(leading(weight != 0, gradient) | jnp.isfinite(gradient), gradient, 0)
+
+
+@jax.custom_vjp
+def _guarded(outputs: Array, weight: Values | None) -> Array:
+    """The outputs, whose gradient is `_cleaned`."""
+    return outputs
+
+
+_guarded.defvjp(lambda outputs, weight: (outputs, weight), lambda weight, d: (_cleaned(d, weight), None))
+
+
+class Gradient(NamedTuple):
+    """What a training pass gives."""
+
+    loss: Scalar
+    state: State
+    totals: Totals
+    grads: Params
 
 
 @dataclass(frozen=True)
-class Objective:
-    """What training minimises: the weighted mean of each term's loss, summed, plus a penalty."""
+class Objective(Config):
+    """What training minimises: each term's weighted mean loss, what layers raise, and a penalty."""
 
     net: Layer
     terms: tuple[Term, ...]
@@ -65,118 +99,186 @@ class Objective:
     manual: bool = True
     bfloat16: bool = False
 
-    @property
-    def is_builtin(self) -> bool:
-        """Whether the losses, metrics and penalty hold none of the user's code."""
-        return all(term.is_builtin for term in self.terms) and (
-            self.penalty is None or is_builtin(self.penalty)
-        )
+    def run(self, params: Params, state: State, x: Tree, ctx: Context) -> Pass:
+        return self.net.run(self._narrowed(params, ctx), state, x, ctx)
 
-    @property
-    def columns(self) -> int:
-        """The length of the totals."""
-        return sum(2 + len(term.metrics) for term in self.terms)
+    def evaluated(
+        self, params: Params, state: State, batch: Batch, rows: Rows, key: PRNGKeyArray | None
+    ) -> tuple[Totals, list[Scored]]:
+        """A batch in evaluation mode and at full precision."""
+        ctx = Context(False, key, batch.mask, scoring=Scoring(shares=shares(rows)))
+        scored = self.scored(self.net.run(params, state, batch.x, ctx), batch, rows, LAST_STEP)
+        return self._totals(scored, ctx, _count(batch, rows)), scored
 
-    @property
-    def loss_columns(self) -> list[int]:
-        """Where in the totals the losses are."""
-        return [1 + sum(2 + len(term.metrics) for term in self.terms[:i]) for i in range(len(self.terms))]
-
-    @property
-    def exact(self) -> "Objective":
-        """The objective at full precision, as `evaluate` would score the model."""
-        return replace(self, bfloat16=False)
-
-    def run(self, params: Params, state: State, batch: Batch, train: bool, key: Any = None) -> Pass:
-        return self.net.run(self._narrowed(params), state, batch.x, Context(train, key, batch.mask))
-
-    def score(self, params: Params, state: State, batch: Batch, rows: Bool[Array, " rows"] | None) -> Totals:
-        """Totals in evaluation mode, over the rows that are marked."""
-        return _totals(self.scored(self.run(params, state, batch, False), batch, rows))
-
-    def scored(self, done: Pass, batch: Batch, rows: Bool[Array, " rows"] | None) -> list[Scored]:
+    def scored(self, done: Pass, batch: Batch, rows: Rows, step: Any) -> list[Scored]:
         scored = []
         for term in self.terms:
-            outputs, targets = term.part(done.y), term.part(batch.y, "the targets")
-            values = term.values(outputs, targets)
-            real = _product(values[0], term.real(done.mask, values[0]), rows)
-            weight = _product(values[0], real, term.weights(batch.sample_weight))
-            scored.append(
-                Scored(outputs, targets, values, weight, values[0].size if real is None else real.sum())
-            )
+            pair = term.pair(done.y, batch.y, done.mask)
+            values = term.values(pair, step)
+            losses = values["loss"]
+            weighed = term.weights(batch.sample_weight) is not None
+            if weighed and not is_sealed(term.loss) and not jax.eval_shape(term.loss.forward, *pair[:2]).ndim:
+                raise ShapeError(
+                    f"{term.title('loss')} gives one value for the batch, so rows cannot be weighed. "
+                    "Give a value for each row, and leave the mean to jaxnet"
+                )
+            real = _product(losses, term.real(pair, losses, LAST_STEP), rows)
+            weight = _product(losses, real, term.weights(batch.sample_weight))
+            scored.append(Scored(pair, values, weight, losses.size if real is None else real.sum()))
         return scored
 
-    def value_and_grad(
+    def gradient(
         self,
         params: Params,
         state: State,
         batch: Batch,
         key: PRNGKeyArray | None,
-        rows: Bool[Array, " rows"] | None = None,
+        scoring: Scoring,
+        rows: Rows = None,
         divisors: Callable[[list[Scored]], list[Any]] | None = None,
-    ) -> tuple[Scalar, State, Totals, Params]:
-        """The loss without the penalty, the new state, the totals and the gradient, in training mode.
+    ) -> Gradient:
+        """A batch in training mode, without the penalty.
 
         Args:
-            rows: marks the rows that count; the others only fill the batch.
             divisors: gives what each term's weighted sum is divided by, if not the sum of the weights.
         """
 
-        def forward(params: Params) -> tuple[Scalar, tuple[Pass, list[Scored], list[Any]]]:
-            done = self.run(params, state, batch, True, key)
-            scored = self.scored(done, batch, rows)
+        def forward(params: Params) -> tuple[Scalar, tuple[State, Totals, Any]]:
+            ctx = Context(True, key, batch.mask, scoring=scoring)
+            done = self.run(params, state, batch.x, ctx)
+            scored = self.scored(done, batch, rows, scoring.step)
             if not self.manual and any(s.weight is not None for s in scored):
-                scored = self.scored(done._replace(y=self._guarded(done.y, scored)), batch, rows)
-            sizes = divisors(scored) if divisors else [_weight_sum(s) for s in scored]
+                scored = self.scored(
+                    done._replace(y=self._guarded(done.y, scored)), batch, rows, scoring.step
+                )
+            sizes = divisors(scored) if divisors else [s.weight_sum for s in scored]
             scales = [1 / jnp.where(size > 0, size, 1) for size in sizes]
-            loss = sum(s.total(s.values[0]) * scale for s, scale in zip(scored, scales, strict=True))
-            return jnp.asarray(loss), (done, scored, scales)
+            losses = [s.total("loss") * scale for s, scale in zip(scored, scales, strict=True)]
+            losses += [ctx.raised_total()] if ctx.raised else []
+            if not losses:
+                raise ValueError("there is no loss: pass loss=, or let a layer raise one with ctx.add_loss")
+            totals = self._totals(scored, ctx, _count(batch, rows))
+            return sum(losses[1:], losses[0]), (
+                done.state,
+                totals,
+                (done, scored, scales, ctx) if self.manual else None,
+            )
 
         if not self.manual:
-            (loss, (done, scored, _)), grads = jax.value_and_grad(forward, has_aux=True)(params)
-            return loss, done.state, _totals(scored), grads
-        loss, (done, scored, scales) = forward(params)
+            (loss, (new_state, totals, _)), grads = jax.value_and_grad(forward, has_aux=True)(params)
+            return Gradient(loss, new_state, totals, grads)
+        loss, (new_state, totals, (done, scored, scales, ctx)) = forward(params)
         dy = jax.tree.map(lambda _: None, done.y)
         for term, s, scale in zip(self.terms, scored, scales, strict=True):
-            dvalues = jnp.broadcast_to(scale if s.weight is None else s.weight * scale, s.values[0].shape)
+            losses = s.values["loss"]
+            dvalues = jnp.broadcast_to(scale if s.weight is None else s.weight * scale, losses.shape)
+            doutputs = term.loss.at(scoring.step).backward(
+                s.pair.outputs, s.pair.targets, dvalues.astype(losses.dtype)
+            )
             doutputs = jax.tree.map(
-                s.keep, term.loss.backward(s.outputs, s.targets, dvalues.astype(s.values[0].dtype))
+                lambda y, d, s=s: d if d is None else s.keep(d).reshape(y.shape), term.part(done.y), doutputs
             )
             dy = dy | {term.output: doutputs} if term.output else doutputs
-        grads, _ = self.net.backward(self._narrowed(params), done.cache, zero_filled(done.y, dy))
-        return loss, done.state, _totals(scored), jax.tree.map(lambda g, p: g.astype(p.dtype), grads, params)
+        grads, _ = pull_back(self.net, self._narrowed(params, ctx), done.cache, zero_filled(done.y, dy))
+        return Gradient(loss, new_state, totals, jax.tree.map(lambda g, p: g.astype(p.dtype), grads, params))
 
-    def penalized(self, params: Params, loss: Scalar, grads: Params) -> tuple[Scalar, Params]:
+    def penalized(self, params: Params, found: Gradient) -> Gradient:
         if self.penalty is None:
-            return loss, grads
+            return found
+        value = self.penalty(params)
         slopes = self.penalty.backward(params) if self.manual else jax.grad(self.penalty)(params)
-        return loss + self.penalty(params), add_trees(grads, slopes)
+        totals = found.totals | {PENALTY: value}
+        return Gradient(found.loss + value, found.state, totals, add_trees(found.grads, slopes))
 
-    def means(self, totals: np.ndarray) -> dict[str, np.ndarray]:
-        """The loss and metrics by name, from totals on the last axis."""
-        columns, means = iter(np.moveaxis(totals, -1, 0)), {}
+    def means(self, totals: Totals) -> dict[str, np.ndarray]:
+        """The loss and then the other scores, by name."""
+        means = {}
         for term in self.terms:
-            weight = next(columns)
-            weight = np.where(weight > 0, weight, np.nan)
-            means[join(term.output, "loss")] = next(columns) / weight
+            weight = np.where((weight := totals[term.name(WEIGHT)]) > 0, weight, np.nan)
+            means[term.name("loss")] = totals[term.name("loss")] / weight
             for metric in term.metrics:
-                mean = next(columns) / weight
-                means[join(term.output, metric.name)] = metric.finish(mean) if metric.finish else mean
-        return {"loss": sum(means[join(term.output, "loss")] for term in self.terms)} | means  # pyright: ignore
+                mean = totals[term.name(metric.name)] / weight
+                means[term.name(metric.name)] = metric.finish(mean) if metric.finish else mean
+        raised = {n.removeprefix(RAISED): v / totals[ROWS] for n, v in totals.items() if n.startswith(RAISED)}
+        loss = sum((means[term.name("loss")] for term in self.terms), raised.pop("", 0))
+        for name in raised.keys() & {"loss", "penalty", *means}:
+            raise ValueError(
+                f"a layer raises a loss named '{name}', which the history uses already. Rename it"
+            )
+        return {"loss": None} | means | raised | {"loss": loss}  # pyright: ignore[reportReturnType]
+
+    def calls(self, params: Params, state: State, batch: Batch, train: bool) -> list[Call]:
+        """The user's own units, losses, metrics and penalty."""
+        if is_sealed(self) and not walk.mixes_rows(self.net):
+            return []
+        ctx = Context(train, any_key(), batch.mask, scoring=Scoring())
+        calls, done = unit_calls(self.net, params, state, batch.x, ctx, self.manual if train else None)
+        for term in self.terms:
+            pair = jax.eval_shape(term.pair, done.y, batch.y, done.mask)
+            codes = zip(term.functions(LAST_STEP), (term.loss, *term.metrics), strict=True)
+            calls += [self._call(term, name, pair, train) for name, code in codes if not is_sealed(code)]
+        if train and (penalty := self.penalty) is not None and not is_sealed(penalty):
+            calls.append(
+                Call(
+                    "the penalty", lambda p, _: Results(None, (penalty(p), penalty.backward(p))), spec(params)
+                )
+            )
+        return calls
+
+    def _call(self, term: Term, name: str, pair: Pair, train: bool) -> Call:
+        def function(step: Any, given: Tree) -> Results:
+            values = term.per_example(name, term.functions(step)[name], *given)
+            return Results(
+                (
+                    values,
+                    term.loss.at(step).backward(given[0], given[1], values)
+                    if train and name == "loss"
+                    else None,
+                )
+            )
+
+        return Call(term.title(name), function, spec(0), pair[:2])
+
+    def _totals(self, scored: list[Scored], ctx: Context, count: Any) -> Totals:
+        totals = {}
+        for term, s in zip(self.terms, scored, strict=True):
+            totals |= {term.name(WEIGHT): s.weight_sum} | {
+                term.name(name): s.total(name) for name in s.values
+            }
+        if ctx.raised and (scoring := ctx.scoring):
+            whole = count if scoring.shares is None else 1 / jnp.maximum(scoring.shares.max(), 1e-30)
+            totals |= {ROWS: count, RAISED: ctx.raised_total() * whole}
+            for raised in ctx.raised:
+                name = RAISED + raised.name
+                totals[name] = totals.get(name, 0) + raised.mean(scoring) * whole
+        return totals
 
     def _guarded(self, y: Tree, scored: list[Scored]) -> Tree:
-        """The outputs, cut off from the gradient wherever they do not count: zero times NaN would be NaN."""
         for term, s in zip(self.terms, scored, strict=True):
-            part = jax.tree.map(lambda o, s=s: s.keep(o, jax.lax.stop_gradient(o)), s.outputs)
+            part = jax.tree.map(lambda o, s=s: _guarded(o, s.weight) if is_float(o) else o, term.part(y))
             y = y | {term.output: part} if term.output else part
         return y
 
-    def _narrowed(self, params: Params) -> Params:
+    def _narrowed(self, params: Params, ctx: Context) -> Params:
         if not self.bfloat16:
             return params
-        return jax.tree.map(
-            lambda p, weight: p.astype(jnp.bfloat16) if weight else p, params, paths.weights(params)
+        # A table's rows are looked up, and their gradients summed, so it stays as it is.
+        tables = {walk.owner(self.net, path) for path, layer in walk.layers(self.net) if layer.id_limit}
+        return jax.tree.map_with_path(
+            lambda keys, p, weight: (
+                p.astype(jnp.bfloat16) if weight and paths.name_of(keys[:-1]) not in tables else p
+            ),
+            params,
+            paths.weights(params),
         )
+
+
+def shares(rows: Rows) -> Float[Array, " rows"] | None:
+    return None if rows is None else rows / jnp.maximum(rows.sum(), 1)
+
+
+def _count(batch: Batch, rows: Rows) -> Any:
+    return len(jax.tree.leaves(batch)[0]) if rows is None else rows.sum()
 
 
 def _product(values: Values, a: Array | None, b: Array | None) -> Values | None:
@@ -192,50 +294,46 @@ def _product(values: Values, a: Array | None, b: Array | None) -> Values | None:
     return result
 
 
-def _weight_sum(scored: Scored) -> Any:
-    return scored.count if scored.weight is None else scored.weight.sum()
-
-
-def _totals(scored: list[Scored]) -> Totals:
-    return jnp.stack([total for s in scored for total in (_weight_sum(s), *map(s.total, s.values))])
-
-
 def make_objective(
     net: Layer,
     loss: Losses,
     metrics: Metrics = (),
-    penalty: Penalty | None = None,
+    penalty: Any = None,
     backprop: Backprop | None = None,
     bfloat16: bool = False,
 ) -> Objective:
     if not isinstance(net, Layer):
         raise TypeError(f"expected a network such as jn.Sequential(...), got {type(net).__name__}")
-    if penalty is not None and not isinstance(penalty, Penalty):
-        raise TypeError(f"penalty must be jn.losses.L2(strength) or jn.losses.L1(strength), got {penalty!r}")
     if backprop not in (None, "manual", "autodiff"):
         raise ValueError(f'backprop must be "manual" or "autodiff", got {backprop!r}')
-    terms = read_terms(net, loss, metrics)
+    terms, penalty = read_terms(net, loss, metrics), as_penalty(penalty)
     if backprop is None:
         # The manual path is the faster one, but a backward that the user wrote runs only on request.
-        parts = [layer for _, layer in walk.layers(net)] + [term.loss for term in terms]
-        backprop = "autodiff" if any(map(_has_users_backward, parts)) else "manual"
-    return Objective(simplify(net), terms, penalty, backprop == "manual", bfloat16)
+        unchecked = any(
+            is_users(p, name) for p in parts((net, terms, penalty)) for name in ("backward", "slope")
+        )
+        backprop = "autodiff" if unchecked else "manual"
+    return Objective(_keeping_masks(simplify(net), terms), terms, penalty, backprop == "manual", bfloat16)
 
 
-def _has_users_backward(part: Any) -> bool:
-    """Whether the user wrote the backward of a unit, or of one inside it, such as a recurrent cell."""
-    if not isinstance(part, Layer | Loss | Cell):
-        return False
-    own = not type(part).backward.__module__.startswith("jaxnet.")
-    return own or any(map(_has_users_backward, vars(part).values()))
+def _keeping_masks(net: Layer, terms: tuple[Term, ...]) -> Layer:
+    """The network, with any `Flatten` that no weights follow telling the loss where the padding is."""
+    last = set()
+    for term in terms:
+        for path, layer in walk.lineage(net, term.output):
+            if type(layer).init is not Layer.init and getattr(layer, "parameters", ...) is not None:
+                break
+            last |= {path} if type(layer) is Flatten else set()
+    return walk.rewrite(net, lambda path, layer: FlattenForLoss() if path in last else layer) if last else net
 
 
 def value_and_grad(
-    net: Layer, loss: Losses, *, penalty: Penalty | None = None, backprop: Backprop | None = None
+    net: Layer, loss: Losses, *, penalty: Any = None, backprop: Backprop | None = None
 ) -> Callable[..., tuple[tuple[Scalar, State], Params]]:
     """A pure function that gives the mean loss in training mode, the new state, and the gradient.
 
     Call it as `(loss, state), grads = step(params, state, x, y, key=key, mask=mask, sample_weight=weights)`.
+    Weights that follow a schedule take `step=`.
 
     Args:
         loss: a loss, or a dict of them by output.
@@ -247,17 +345,31 @@ def value_and_grad(
         params: Params,
         state: State,
         x: Tree,
-        y: Tree,
+        y: Tree = None,
         *,
         key: PRNGKeyArray | None = None,
         mask: Tree = None,
         sample_weight: Tree = None,
+        step: Any = LAST_STEP,
     ) -> tuple[tuple[Scalar, State], Params]:
-        x, y, sample_weight = as_jax(x), as_jax(y), as_jax(sample_weight)
-        value, state, _, grads = objective.value_and_grad(
-            params, state, Batch(x, y, sample_weight, as_mask(mask, x)), key
+        x, y = as_jax(x), as_jax(y)
+        weights = jax.tree.map(_relative, sample_weight, is_leaf=lambda part: isinstance(part, list))
+        found = objective.gradient(
+            params, state, Batch(x, y, as_jax(weights), as_mask(mask, x)), key, Scoring(step)
         )
-        value, grads = objective.penalized(params, value, grads)
-        return (value, state), grads
+        found = objective.penalized(params, found)
+        return (found.loss, found.state), found.grads
 
     return step
+
+
+def _relative(weights: Any) -> Any:
+    return (
+        weights if isinstance(weights, jax.Array) else np.asarray(weights) * weight_scale(np.asarray(weights))
+    )
+
+
+def weight_scale(weights: np.ndarray) -> float:
+    """A power of two that brings extreme weights into range. A weighted mean does not change with it."""
+    largest = float(weights.max(initial=0))
+    return 1 if not largest or 2**-20 <= largest <= 2**40 else np.float64(2) ** -np.frexp(largest)[1]

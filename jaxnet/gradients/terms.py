@@ -3,44 +3,53 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxnet.core import walk
+from jaxnet.core import padding, paths, walk
 from jaxnet.core.arrays import describe, float_type, is_float, leading
+from jaxnet.core.config import Config, is_sealed, is_users, required
 from jaxnet.core.errors import ShapeError, suggest
-from jaxnet.core.layer import Layer, is_builtin
+from jaxnet.core.layer import Layer
 from jaxnet.core.paths import Tree
+from jaxnet.core.targets import aligned
 from jaxnet.layers.activations import Sigmoid, Softmax, Tanh
 from jaxnet.layers.dropout import Dropout
 from jaxnet.layers.shaping import Flatten, Reshape
-from jaxnet.losses.base import Custom, Loss, unscaled
+from jaxnet.losses.base import Elementwise, Loss, as_loss, unscaled
 from jaxnet.losses.classification import CrossEntropy, TwoClass
-from jaxnet.metrics import Hits, Metric
+from jaxnet.metrics.examples import Metric, OfClasses
+from jaxnet.metrics.overall import Overall
 
-LossLike = Callable[[Any, Any], Any]
-Losses = LossLike | Mapping[str, LossLike]
+LossLike = Callable[..., Any]
+Losses = LossLike | Mapping[str, LossLike] | None
 Metrics = Sequence[LossLike] | Mapping[str, Sequence[LossLike]]
 Values = Float[Array, "rows ..."]
 
 
+class Pair(NamedTuple):
+    """A term's outputs and targets as its loss takes them, and the outputs' padding mask."""
+
+    outputs: Tree
+    targets: Tree
+    mask: Tree
+
+
 @dataclass(frozen=True)
-class Term:
+class Term(Config):
     """The loss and metrics of one named output, or of the whole output if the name is empty."""
 
     output: str
     loss: Loss
     metrics: tuple[Metric, ...] = ()
+    overall: tuple[Overall, ...] = ()
 
-    @property
-    def is_builtin(self) -> bool:
-        """Whether the term holds none of the user's code."""
-        loss = unscaled(self.loss)
-        functions = (metric.function for metric in self.metrics)
-        return not isinstance(loss, Custom) and all(map(is_builtin, (loss, *functions)))
+    def name(self, score: str) -> str:
+        """How the history calls one of this term's scores."""
+        return paths.join(self.output, score)
 
     def part(self, tree: Tree, what: str = "the network's outputs") -> Tree:
         """This term's part of the outputs, the targets or their masks."""
@@ -52,87 +61,133 @@ class Term:
             )
         return tree[self.output]
 
+    def targets(self, y: Tree) -> Tree:
+        absent = self.output and isinstance(y, dict) and self.output not in y
+        return None if absent and not self.loss.needs_targets else self.part(y, "the targets")
+
     def weights(self, sample_weight: Tree) -> Tree:
         """This term's sample weights: one array serves all outputs."""
         return sample_weight.get(self.output) if isinstance(sample_weight, dict) else sample_weight
 
-    def values(self, outputs: Tree, targets: Tree) -> list[Values]:
-        """The loss and then each metric, for every example or position."""
-        if is_builtin(loss := unscaled(self.loss)) and not isinstance(loss, Custom):
+    def pair(self, y: Tree, targets: Tree, mask: Tree) -> Pair:
+        outputs, targets, mask, loss = (
+            self.part(y),
+            self.targets(targets),
+            self.part(mask),
+            unscaled(self.loss),
+        )
+        if isinstance(loss, Elementwise | CrossEntropy) or is_sealed(loss):
             for name, given in ("the network's outputs", outputs), ("y", targets):
                 if not hasattr(given, "shape"):
                     raise ShapeError(
                         f"{name}: expected one array, got {describe(given)}. Give a dict of losses by output"
                     )
-        functions = {"the loss": self.loss.forward} | {
-            f"the metric '{m.name}'": m.function for m in self.metrics
+        if isinstance(mask, jax.Array) and mask.shape == outputs.shape:  # a single output for each position
+            if isinstance(loss, Elementwise):
+                return Pair(outputs[..., None], aligned(targets, outputs.shape)[..., None], mask)
+            if isinstance(loss, CrossEntropy) and is_sealed(loss) and not loss.label_smoothing:
+                scores = jnp.where(mask | ~mask.any(-1, keepdims=True), outputs, -jnp.inf)
+                return Pair(scores, targets, mask.any(-1))  # the classes are the positions
+        return Pair(outputs, targets, mask)
+
+    def functions(self, step: Any) -> dict[str, LossLike]:
+        """The loss at this step and each metric of single examples, by name."""
+        return {"loss": self.loss.at(step).forward} | {
+            m.name: m if is_users(m, "__call__") else m.function for m in self.metrics
         }
-        values = [_per_example(name, function, outputs, targets) for name, function in functions.items()]
-        for name, value in zip(functions, values, strict=True):
-            if value.shape != values[0].shape:
+
+    def values(self, pair: Pair, step: Any) -> dict[str, Values]:
+        """The loss and each metric, for every example or position."""
+        values = {name: self.per_example(name, f, *pair[:2]) for name, f in self.functions(step).items()}
+        for name, value in values.items():
+            if value.shape != values["loss"].shape:
                 raise ShapeError(
-                    f"expected {name} to give shape {values[0].shape} as the loss does, got {value.shape}"
+                    f"expected {self.title(name)} to give shape {values['loss'].shape} as the loss does, "
+                    f"got {value.shape}"
                 )
         return values
 
-    def real(self, mask: Tree, values: Values) -> Bool[Array, "rows ..."] | None:
-        """Which values stem from real positions, given the padding masks of the network's outputs."""
-        mask = self.part(mask)
-        if not hasattr(mask, "shape") or (
-            values.ndim < mask.ndim and isinstance(unscaled(self.loss), Custom)
-        ):
+    def real(self, pair: Pair, values: Values, step: Any) -> Bool[Array, "rows ..."] | None:
+        """Which values stem from real positions. A function that would let padding in is refused."""
+        if not jax.tree.leaves(pair.mask):
             return None
-        if mask.shape != values.shape[: mask.ndim]:
+        mask, kept = padding.common(pair.mask), True
+        for (name, function), code in zip(
+            self.functions(step).items(), (self.loss, *self.metrics), strict=True
+        ):
+            if not is_sealed(code) and mask is not None and mask.ndim > 1:
+                reach, kept = padding.positions(
+                    lambda _, x, __, name=name, f=function: self.per_example(name, f, *x),
+                    None,
+                    pair[:2],
+                    (pair.mask, None),
+                )
+                mask = None if reach else mask
+        if mask is None or (kept and mask.shape != values.shape[: mask.ndim]):
             raise ShapeError(
-                f"expected a loss for each position {mask.shape}, got {values.shape}. "
-                "Keep a last axis of size 1"
+                f"expected {self.title('loss')} and each metric to give a value for each position "
+                f"{describe(pair.mask)}, from that position alone, got {values.shape}: padding would count. "
+                "Reduce only a last axis of features, and leave the mean over positions to jaxnet"
             )
-        return jnp.broadcast_to(leading(mask, values), values.shape)
+        return jnp.broadcast_to(leading(mask, values), values.shape) if kept else None
 
+    def title(self, name: str) -> str:
+        of = f" of '{self.output}'" if self.output else ""
+        return f"the loss{of}" if name == "loss" else f"the metric '{name}'{of}"
 
-def _per_example(name: str, function: LossLike, outputs: Tree, targets: Tree) -> Values:
-    output, target = jax.tree.leaves(outputs)[0], jax.tree.leaves(targets)[0]
-    # Subtracting (n,) from (n, 1) gives (n, n), and a mean over that looks just like a right answer.
-    risky = output.shape == (*target.shape, 1) or target.shape == (*output.shape, 1)
-    try:
-        with jax.numpy_rank_promotion("raise" if risky else jax.config.values["jax_numpy_rank_promotion"]):
-            values = jnp.asarray(function(outputs, targets))
-    except ValueError as error:
-        if "rank_promotion" not in str(error):
-            raise
-        raise ShapeError(
-            f"{name} broadcasts outputs {output.shape} against targets {target.shape}. Reshape one"
-        ) from None
-    if values.shape[:1] != output.shape[:1]:
-        raise ShapeError(
-            f"expected {name} to give one value for each of {len(output)} rows, got {values.shape}. "
-            "Leave the mean to jaxnet"
-        )
-    return values if is_float(values) else values.astype(float_type(output))
+    def per_example(self, name: str, function: LossLike, outputs: Tree, targets: Tree) -> Values:
+        """A function's values. A single one for the whole batch stands for each of its rows."""
+        output = jax.tree.leaves(outputs)[0]
+        target = next(iter(jax.tree.leaves(targets)), output)
+        # Subtracting (n,) from (n, 1) gives (n, n), and a mean over that looks just like a right answer.
+        risky = output.shape == (*target.shape, 1) or target.shape == (*output.shape, 1)
+        try:
+            with jax.numpy_rank_promotion("raise" if risky else jax.numpy_rank_promotion.value):
+                values = jnp.asarray(function(outputs, targets))
+        except ValueError as error:
+            if "rank_promotion" not in str(error):
+                raise
+            raise ShapeError(
+                f"{self.title(name)} broadcasts outputs {output.shape} against targets {target.shape}. "
+                "Reshape one"
+            ) from None
+        values = values if values.ndim else jnp.broadcast_to(values, output.shape[:1] or (1,))
+        if values.shape[:1] != (output.shape[:1] or (1,)):
+            raise ShapeError(
+                f"expected {self.title(name)} to give one value for each of {len(output)} rows, or one for "
+                f"them all, got {values.shape}"
+            )
+        return values if is_float(values) else values.astype(float_type(output))
+
+    def with_classes(self, **reading: Any) -> "Term":
+        """The term, with its metrics told how outputs stand for classes."""
+
+        def told(metric: Any) -> Any:
+            if not isinstance(metric.function, OfClasses):
+                return metric
+            return dataclasses.replace(metric, function=dataclasses.replace(metric.function, **reading))
+
+        return Term(self.output, self.loss, tuple(map(told, self.metrics)), tuple(map(told, self.overall)))
 
 
 def read_terms(net: Layer, loss: Losses, metrics: Metrics = ()) -> tuple[Term, ...]:
-    losses = loss if isinstance(loss, Mapping) else {"": loss}
-    if not losses:
+    losses = {} if loss is None else loss if isinstance(loss, Mapping) else {"": loss}
+    if isinstance(loss, Mapping) and not loss:
         raise ValueError("loss is an empty dict: give a loss for at least one output")
-    by_output = metrics if isinstance(metrics, Mapping) else dict.fromkeys(losses, metrics)
+    by_output = (
+        metrics if isinstance(metrics, Mapping) else dict.fromkeys(losses or [""][: bool(metrics)], metrics)
+    )
     for output in by_output.keys() - losses.keys():
         raise ValueError(f"there are metrics for '{output}', which has no loss. {suggest(output, losses)}")
     return tuple(_term(net, output, losses[output], by_output.get(output, ())) for output in losses)
 
 
 def _term(net: Layer, output: str, loss: Any, metrics: Any) -> Term:
-    if isinstance(loss, type) or not callable(loss):
-        raise TypeError(f"loss must be a function such as jn.losses.cross_entropy, got {loss!r}")
-    loss = loss if isinstance(loss, Loss) else Custom(cast(LossLike, loss))
+    loss = as_loss(loss)
     kind = unscaled(loss)
+    shaping = Flatten | Reshape | Dropout
     path, last = next(
-        (
-            (p, layer)
-            for p, layer in walk.lineage(net, output)
-            if not isinstance(layer, Flatten | Reshape | Dropout)
-        ),
-        ("", net),
+        (end for end in walk.lineage(net, output) if not isinstance(end[1], shaping)), ("", net)
     )
     squash = getattr(last, "function", None)
     probabilities = isinstance(last, Sigmoid | Softmax) or squash in (jax.nn.sigmoid, jax.nn.softmax)
@@ -142,23 +197,22 @@ def _term(net: Layer, output: str, loss: Any, metrics: Any) -> Term:
             "Remove that node, "
             "and apply jax.nn.softmax or jax.nn.sigmoid to model(x) when you want probabilities"
         )
-    independent = isinstance(kind, TwoClass)
-    threshold = 0.5 if probabilities else 0.0 if independent or isinstance(last, Tanh) else None
-    metrics = tuple(_metric(m, independent, threshold) for m in ([metrics] if callable(metrics) else metrics))
+    metrics = [*map(_metric, [metrics] if callable(metrics) else metrics)]
     names = ["loss", *(metric.name for metric in metrics)]
     if len(set(names)) < len(names):
         raise ValueError(
             f"metrics need distinct names, got {names[1:]}. Use jn.metrics.Metric(name, function)"
         )
-    return Term(output, loss, metrics)
+    each, overall = (tuple(m for m in metrics if isinstance(m, kind)) for kind in (Metric, Overall))
+    independent = isinstance(kind, TwoClass)
+    threshold = 0.5 if probabilities else 0.0 if independent or isinstance(last, Tanh) else None
+    return Term(output, loss, each, overall).with_classes(independent=independent, threshold=threshold)  # pyright: ignore
 
 
-def _metric(metric: Any, independent: bool, threshold: float | None) -> Metric:
+def _metric(metric: Any) -> Metric | Overall:
     if not callable(metric):
         raise TypeError(f"a metric must be a function such as jn.metrics.accuracy, got {metric!r}")
-    if not isinstance(metric, Metric):
-        return Metric(getattr(metric, "__name__", type(metric).__name__), cast(LossLike, metric))
-    if isinstance(metric.function, Hits):
-        hits = dataclasses.replace(metric.function, independent=independent, threshold=threshold)
-        return dataclasses.replace(metric, function=hits)
-    return metric
+    if isinstance(metric, Metric | Overall):
+        return metric
+    function = as_loss(metric).forward if len(required(metric)) == 1 else cast(LossLike, metric)
+    return Metric(getattr(metric, "__name__", type(metric).__name__), function)

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from jaxnet.core import paths
+from jaxnet.core.padding import without_padding
 from jaxnet.core.paths import Tree
-from jaxnet.core.routing import without_padding
 from jaxnet.inspection.findings import Finding
 from jaxnet.inspection.outline import upstream
 from jaxnet.inspection.sample import Sample

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterable
 from typing import NamedTuple
 
 from jaxnet.core import paths, walk
-from jaxnet.core.graph import Graph
+from jaxnet.core.graph import Graph, is_graph
 from jaxnet.core.layer import Layer
 from jaxnet.core.routing import as_tuple
 from jaxnet.core.sequential import Sequential
@@ -34,10 +34,11 @@ def require_model(model: object, user: str) -> Model:
 def as_graph(model: Model) -> tuple[Graph, Model]:
     """The model as a graph without wrappers. A lone layer becomes its only node."""
     net = walk.without_wrappers(model.net)
-    if isinstance(net, Graph):
-        return net, Model(net, model.params, model.state)
+    if is_graph(net):
+        return net, Model(net, model.params, model.state, model.columns)
     graph = Sequential(net)
-    return graph, Model(graph, *(paths.put({}, graph.nodes[0].name, a) for a in (model.params, model.state)))
+    params, state = (paths.put({}, graph.nodes[0].name, arrays) for arrays in (model.params, model.state))
+    return graph, Model(graph, params, state, model.columns)
 
 
 def outline(net: Graph, depth: int | None = None) -> list[Step]:
@@ -46,7 +47,7 @@ def outline(net: Graph, depth: int | None = None) -> list[Step]:
     def visit(graph: Graph, prefix: str, origins: dict[str, Sources]) -> Generator[Step, None, Sources]:
         for node in graph.nodes:
             path, given = paths.join(prefix, node.name), [origins[name] for name in node.sources]
-            if isinstance(node.layer, Graph) and path.count("/") + 1 != depth:
+            if is_graph(node.layer) and path.count("/") + 1 != depth:
                 names = as_tuple(node.layer.inputs)
                 given = given if len(given) == len(names) else [_merged(given)] * len(names)
                 origins[node.name] = yield from visit(node.layer, path, dict(zip(names, given, strict=True)))

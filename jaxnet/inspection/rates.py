@@ -18,7 +18,7 @@ from jaxnet.runtime.chunks import take
 from jaxnet.runtime.model import Model
 from jaxnet.training.data.examples import read_batch
 from jaxnet.training.evaluate import evaluate
-from jaxnet.training.plan import Optimizer
+from jaxnet.training.options import Optimizer
 from jaxnet.training.step.recipe import Recipe
 from jaxnet.training.sweeps.fit_many import fit_many
 

@@ -1,7 +1,7 @@
 """A trace of some of a user's rows, checked, compiled and brought to the host."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -18,12 +18,16 @@ from jaxnet.inspection.trace import Trace, sweeps
 from jaxnet.runtime.chunks import take
 from jaxnet.runtime.cost import row_cost
 from jaxnet.runtime.model import Model
-from jaxnet.training.data.examples import examine, read_batch
+from jaxnet.runtime.programs import Program
+from jaxnet.training.data.examples import Examiner, read_batch
 
 _MOST_ROWS = 512
 _MOST_BYTES = 2**29
 
-_sweeps = jax.jit(sweeps, static_argnums=(0, 1))
+
+def _sweeps(code: Any, params: Tree, state: Tree, batch: Batch, key: Any) -> Trace:
+    objective, train, net = code
+    return sweeps(objective, train, Model(net, params, state), batch, key)
 
 
 @dataclass(frozen=True)
@@ -60,16 +64,16 @@ class Sample:
 def sample(model: Model, x: Any, y: Any, loss: Losses, mask: Any = None, train: bool = True) -> Sample:
     """Trace all rows or, if they are many, a random few."""
     objective = make_objective(model.net, loss)
-    batch = examine(objective, model, read_batch(model.net, Batch(x, y, None, mask))).batch
+    batch = (
+        Examiner(objective, model)
+        .examine(read_batch(model.net, Batch(x, y, None, mask), "", model.columns))
+        .batch
+    )
     size = row_cost(model.net, model.params, model.state, batch.x).bytes
     batch = take(batch, some_rows(batch, int(np.clip(_MOST_BYTES / size, 2, _MOST_ROWS))))
-    # A user's loss may have changed since it was last compiled.
-    run = (
-        partial(_sweeps, objective, train)
-        if objective.is_builtin
-        else jax.jit(partial(sweeps, objective, train))
+    traced = jax.device_get(
+        Program(_sweeps, (objective, train, model.net))(model.params, model.state, batch, jax.random.key(0))
     )
-    traced = jax.device_get(run(model, batch, jax.random.key(0)))
     net, model = as_graph(model)
     return Sample(model, outline(net), [name.partition(".")[0] for name in as_tuple(net.outputs)], traced)
 

@@ -10,7 +10,8 @@ from jaxtyping import PRNGKeyArray
 
 from jaxnet.core import paths, walk
 from jaxnet.core.arrays import as_jax, floats
-from jaxnet.core.graph import Graph, Sweep
+from jaxnet.core.context import Scoring
+from jaxnet.core.graph import Graph, Record, is_graph
 from jaxnet.core.layer import Context, Layer, Params, Pass, State, as_mask
 from jaxnet.core.paths import Tree
 from jaxnet.core.routing import as_tuple, pick, zero_filled
@@ -80,8 +81,8 @@ def sweeps(
         inputs[path], masks[path] = given, mask
     if objective is None:
         return Trace(activations, inputs, masks, None, {}, {})
-    loss, _, _, dy = replace(objective, net=_Outputs(), manual=True).value_and_grad(
-        floats(done.y), {}, batch._replace(x=done.y, mask=done.mask), None
+    loss, _, _, dy = replace(objective, net=_Outputs(), manual=True).gradient(
+        floats(done.y), {}, batch._replace(x=done.y, mask=done.mask), None, Scoring()
     )
     dparams, found = _backward(net, model.params, done.cache, dy)
     gradients = OrderedDict((path, zero_filled(a, found.get(path))) for path, a in activations.items())
@@ -104,19 +105,19 @@ class _Outputs(Layer):
         return dy, None
 
 
-def _surroundings(net: Layer, cache: Sweep, prefix: str = "") -> Iterator[tuple[str, Tree, Tree]]:
+def _surroundings(net: Layer, cache: Record, prefix: str = "") -> Iterator[tuple[str, Tree, Tree]]:
     """The path of every node, with its input and its output's mask."""
-    for node in net.nodes if isinstance(net, Graph) else ():
+    for node in net.nodes if is_graph(net) else ():
         path = paths.join(prefix, node.name)
         yield from _surroundings(node.layer, cache.caches[node.name], path)
         yield path, pick(cache.values, node.inputs), cache.masks[node.name]
 
 
-def _backward(net: Graph, params: Params, cache: Sweep, dy: Tree) -> tuple[Params, dict[str, Tree]]:
+def _backward(net: Graph, params: Params, cache: Record, dy: Tree) -> tuple[Params, dict[str, Tree]]:
     """`backward_sweep`, repeated inside each nested graph. Under `jit` the repeated work is merged."""
     dparams, found = net.backward_sweep(params, cache, dy)
     for node in net.nodes:
-        if isinstance(node.layer, Graph) and found.get(node.name) is not None:
+        if is_graph(node.layer) and found.get(node.name) is not None:
             dy = zero_filled(cache.values[node.name], found[node.name])
             _, inner = _backward(node.layer, paths.get(params, node.owner), cache.caches[node.name], dy)
             found |= {paths.join(node.name, path): gradient for path, gradient in inner.items()}

@@ -2,44 +2,77 @@
 
 import hashlib
 import json
-import os
-import secrets
-import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import jax
 import numpy as np
 import safetensors
-import safetensors.numpy
 
-from jaxnet.io import limits
+from jaxnet.core.arrays import on_host
+from jaxnet.io import limits, places
 from jaxnet.io.codec import Encoder, decode
+from jaxnet.io.places import FilePath
 
 FORMAT = 1
-FilePath = str | os.PathLike[str]
+_DTYPES = {"bool": "BOOL", "bfloat16": "BF16", "complex64": "C64"}  # the others are named by kind and bits
 
 
 class FileError(ValueError):
     """A file exists but cannot be used."""
 
 
-def write(path: FilePath, **entries: Any) -> None:
+def write(path: FilePath | None, **entries: Any) -> None:
+    """Arrays are fetched and written one by one, where the safetensors library would need them all at once.
+
+    Without a path nothing is written: the process only hands over its parts of arrays that others share.
+    """
     encoder = Encoder()
     contents = json.dumps({name: encoder.encode(value, name) for name, value in entries.items()})
-    metadata = {
-        "jaxnet_format": str(FORMAT),
-        "contents": contents,
-        "sha256": _checksum(contents, encoder.arrays),
-    }
-    data = safetensors.numpy.save(encoder.arrays, metadata)
+    arrays, header, size = dict(sorted(encoder.arrays.items())), {}, 0
+    for name, array in arrays.items():
+        kind = _DTYPES.get(array.dtype.name, f"{array.dtype.kind.upper()}{8 * array.dtype.itemsize}")
+        header[name] = {
+            "dtype": kind,
+            "shape": array.shape,
+            "data_offsets": [size, size := size + array.nbytes],
+        }
+
+    def start(sha256: str) -> bytes:
+        metadata = {"jaxnet_format": str(FORMAT), "contents": contents, "sha256": sha256}
+        text = json.dumps({"__metadata__": metadata} | header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text
+
+    checksum = _Checksum(contents)
+    blank = start(checksum.text)
     try:
-        limits.check_sizes(data, len(data))
+        limits.check_sizes(blank, len(blank) + size)
         limits.parse(contents)
     except ValueError as error:
         raise ValueError(f"cannot save '{path}', since it would not load: {error}") from None
-    write_atomically(path, data)
+    with nullcontext() if path is None else places.replacing(path) as file:
+        for part in [None, *arrays]:
+            # A second handle on a JAX array, because the first would keep its values on the host for good.
+            data = blank if part is None else checksum.add(part, on_host(_handle(arrays[part])))
+            if file:
+                file.write(data)
+        if file:
+            file.seek(0)
+            file.write(start(checksum.text))
+
+
+def _handle(array: Any) -> Any:
+    if not isinstance(array, jax.Array):
+        return array
+    shards = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards, dtype=array.dtype)
+
+
+def entries(path: FilePath) -> list[str]:
+    """The names of a file's entries, without reading its arrays."""
+    return [*Archive(path, arrays=False)._contents]
 
 
 class Archive:
@@ -47,22 +80,29 @@ class Archive:
 
     Args:
         custom: the user's own classes and functions, which are all that a file may name beyond jaxnet's.
+        place: takes each array with its name as it is read, so that a device's copy can replace it.
     """
 
-    def __init__(self, path: FilePath, custom: Iterable[Any] = ()) -> None:
-        self.path, self._custom = path, [custom] if callable(custom) else list(custom)
-        if not Path(path).is_file():
-            problem = IsADirectoryError if Path(path).is_dir() else FileNotFoundError
-            raise problem(f"there is no file at '{Path(path).absolute()}'")
-        with open(path, "rb") as raw, self.blamed():
-            limits.check_sizes(raw.read(8), Path(path).stat().st_size)
-        with self.blamed("is truncated, damaged or not a safetensors file"):
-            with safetensors.safe_open(path, "numpy") as file:
+    def __init__(
+        self,
+        path: FilePath,
+        custom: Iterable[Any] = (),
+        place: Callable[[str, np.ndarray], Any] = lambda _, a: a,
+        arrays: bool = True,
+    ) -> None:
+        self.path, self._custom, self._arrays = path, [custom] if callable(custom) else list(custom), {}
+        with places.local(path) as local:
+            with local.open("rb") as raw, self.blamed():
+                limits.check_sizes(raw.read(8), local.stat().st_size)
+            damage = self.blamed("is truncated, damaged or not a safetensors file")
+            with damage, safetensors.safe_open(local, "numpy", backend="pread") as file:
                 metadata = file.metadata() or {}
                 _check_format(path, metadata)
-                self._arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            intact = metadata.get("sha256") == _checksum(metadata.get("contents", ""), self._arrays)
-        if not intact:
+                checksum = _Checksum(metadata.get("contents", ""))
+                for name in sorted(file.keys()) if arrays else ():
+                    checksum.add(name, array := file.get_tensor(name))
+                    self._arrays[name] = place(name, array)
+        if arrays and metadata.get("sha256") != checksum.text:
             raise FileError(f"'{path}' is damaged: its checksum does not match. Restore it from a copy")
         with self.blamed():
             self._contents = {**limits.parse(metadata["contents"])}
@@ -97,34 +137,24 @@ def _check_format(path: FilePath, metadata: dict[str, str]) -> None:
         )
 
 
-def _checksum(contents: str, arrays: dict[str, np.ndarray]) -> str:
-    digest = hashlib.sha256(contents.encode())
-    for name, array in sorted(arrays.items()):
-        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
-        digest.update(array.reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()
+class _Checksum:
+    """Of the description, and then of each array in the order of their names."""
+
+    def __init__(self, contents: str) -> None:
+        self._digest = hashlib.sha256(contents.encode())
+
+    def add(self, name: str, array: np.ndarray) -> memoryview:
+        """The array's bytes, as they are stored."""
+        data = np.asarray(array, array.dtype.newbyteorder("="), "C").reshape(-1).view(np.uint8).data
+        self._digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        self._digest.update(data)
+        return data
+
+    @property
+    def text(self) -> str:
+        return self._digest.hexdigest()
 
 
 def write_atomically(path: FilePath, data: bytes) -> None:
-    """Whatever happens, `path` holds either all of its old bytes or all of the new ones."""
-    path = Path(path).resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        with partial.open("xb") as file:
-            if path.is_file():
-                shutil.copymode(path, partial)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, f"{error.strerror}; nothing was changed", str(path)) from None
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def remove_partial(path: Path) -> None:
-    """Delete what killed processes left of their attempts to write `path`."""
-    for partial in path.parent.glob(f".{path.name}.*.partial"):
-        partial.unlink(missing_ok=True)
+    with places.replacing(path) as file:
+        file.write(data)

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxnet.core.layer import Config, is_builtin
+from jaxnet.core.arrays import is_key
+from jaxnet.core.config import Config, is_builtin
 from jaxnet.core.paths import join
 
 
@@ -16,15 +17,14 @@ class Encoder:
     """Turns values into JSON, and collects the arrays in them."""
 
     def __init__(self) -> None:
-        self.arrays: dict[str, np.ndarray] = {}
+        self.arrays: dict[str, Any] = {}
         self._named: dict[str, Any] = {}
 
     def encode(self, value: Any, path: str) -> Any:
         if isinstance(value, np.ndarray | np.generic | jax.Array):
             if path in self.arrays:
                 raise ValueError(f"cannot save two arrays as '{path}': keep '/' out of parameter names")
-            # safetensors writes an array's buffer as it lies, which is wrong for any other order.
-            self.arrays[path] = np.asarray(value, order="C")
+            self.arrays[path] = jax.random.key_data(value) if is_key(value) else value  # pyright: ignore
             return {"array": path}
         if value is None or isinstance(value, bool | int | float | str):
             return value

@@ -16,14 +16,20 @@ from jaxnet.runtime.model import Model
 
 
 def save(path: FilePath, model: Model) -> None:
-    """Write a model's architecture, parameters and state to one safetensors file, atomically."""
+    """Write a model's architecture, parameters and state to one safetensors file, atomically.
+
+    If processes share the weights, all of them call this, and the first writes.
+    """
     if not isinstance(model, Model):
         raise TypeError(
             f"call jn.save(path, model) with a Model such as run.model, got {type(model).__name__}"
         )
     _check_places(model.net, model.params, "params")
     _check_places(model.net, model.state, "state")
-    archive.write(path, net=model.net, params=model.params, state=model.state)
+    shared = not all(getattr(array, "is_fully_addressable", True) for array in jax.tree.leaves(model))
+    columns = {"columns": model.columns} if model.columns else {}
+    target = None if shared and jax.process_index() else path
+    archive.write(target, net=model.net, params=model.params, state=model.state, **columns)
 
 
 def load(path: FilePath, custom: Iterable[Any] = ()) -> Model:
@@ -32,7 +38,9 @@ def load(path: FilePath, custom: Iterable[Any] = ()) -> Model:
     Args:
         custom: your own layer classes and functions that the model uses, which are matched by name.
     """
-    return read_model(Archive(path, custom))
+    return read_model(
+        Archive(path, custom, lambda name, a: _placed(a) if name.startswith(("params/", "state/")) else a)
+    )
 
 
 def read_model(file: Archive) -> Model:
@@ -44,7 +52,16 @@ def read_model(file: Archive) -> Model:
         _check_places(net, params, "params")
         _check_places(net, state, "state")
         params, state = jax.tree.map(_placed, (params, state))
-    return Ensemble(net, params, state) if isinstance(net, Committee) else Model(net, params, state)
+        columns = (
+            tuple((str(place), tuple(map(str, names))) for place, names in file["columns"])
+            if "columns" in file
+            else ()
+        )
+    return (
+        Ensemble(net, params, state, columns)
+        if isinstance(net, Committee)
+        else Model(net, params, state, columns)
+    )
 
 
 def _check_places(net: Layer, arrays: dict[str, Any], path: str) -> None:

@@ -9,8 +9,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxnet import initializers
 from jaxnet.core.arrays import einsum, float_type, operand
+from jaxnet.core.config import Config
 from jaxnet.core.errors import require_count
-from jaxnet.core.layer import Config, Params, fold_name
+from jaxnet.core.layer import Params, fold_name
 from jaxnet.core.paths import Tree
 from jaxnet.layers.dense import affine, features_of, input_gradient
 from jaxnet.runtime.device import on_cpu
@@ -30,10 +31,7 @@ class Cell(Config):
 
     features: int
 
-    def __init_subclass__(cls) -> None:
-        # An inherited backward would be the gradient of the parent's step, not of this one.
-        if "step" in vars(cls) and "backward" not in vars(cls):
-            cls.backward = Cell.backward
+    _follows: ClassVar = {"backward": ("step",)}
 
     def __post_init__(self) -> None:
         super().__post_init__()

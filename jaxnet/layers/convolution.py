@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxnet import initializers
 from jaxnet.core.arrays import einsum, filled, float_type, masked, operand, sum_leading, trailing
+from jaxnet.core.config import NOT_COMPILED
 from jaxnet.core.errors import ShapeError, require_count
 from jaxnet.core.layer import Context, Initializer, Layer, Params, State
 from jaxnet.layers.dense import features_of
@@ -39,7 +40,7 @@ class _Filters(Layer):
     dilation: int | Sizes = 1
     groups: int = 1
     bias: bool = True
-    initializer: Initializer | None = field(default=None, repr=False)
+    initializer: Initializer | None = field(default=None, repr=False, metadata=NOT_COMPILED)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -90,7 +91,7 @@ class Conv(_Filters):
         groups: the channels are split into this many groups, each of which feeds its own features.
     """
 
-    _products = "tall"  # with a row for each position
+    products = "tall"  # with a row for each position
 
     def forward(self, params: Params, state: State, x: Image, ctx: Context) -> tuple[Image, State, Cache]:
         x, w = self._checked(params, x, ctx.mask), params["w"]
@@ -103,6 +104,10 @@ class Conv(_Filters):
         dw = lowering.kernel_gradient(self.windows.aligned(x, mask), dy)
         return self._with_bias_gradient(dw, dy), self.windows.unaligned(lowering.spread(dy, w), mask)
 
+    @property
+    def input_weights(self) -> tuple[str, ...]:
+        return ("",)
+
     def _lowering(self, x: Image, w: Array, mask: Mask) -> Lowering:
         return lower(self.windows.grid(x, mask), x.shape[0], w, self.groups)
 
@@ -114,7 +119,7 @@ class ConvTranspose(_Filters):
     Padding is cut from the output. `"same"` and `"causal"` leave size * stride positions.
     """
 
-    _products = "tall"
+    products = "tall"
 
     def forward(self, params: Params, state: State, x: Image, ctx: Context) -> tuple[Image, State, Cache]:
         x, w = masked(self._checked(params, x, ctx.mask), ctx.mask), swapped(params["w"], self.groups)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxnet import initializers
 from jaxnet.core.arrays import describe, einsum, filled, float_type, operand, sum_leading, trailing
+from jaxnet.core.config import NOT_COMPILED
 from jaxnet.core.errors import ShapeError, require_count
 from jaxnet.core.layer import Context, Initializer, Layer, Params, State
 
@@ -58,7 +59,7 @@ class Dense(Layer):
     features: int
     bias: bool = True
     connections: Any = field(default=None, repr=False)
-    initializer: Initializer | None = field(default=None, repr=False)
+    initializer: Initializer | None = field(default=None, repr=False, metadata=NOT_COMPILED)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,7 +81,7 @@ class Dense(Layer):
     ) -> tuple[Float[Array, "... features"], State, Array]:
         features_of(x, params["w"].shape[0])
         x = operand(x, params["w"])
-        return affine(x, self._connected(params["w"]), params.get("b")), state, x
+        return affine(x, self._connected(params["w"]), params["b"] if self.bias else None), state, x
 
     def backward(
         self, params: Params, cache: Array, dy: Float[Array, "... features"]
@@ -89,6 +90,10 @@ class Dense(Layer):
             {"b": sum_leading(dy)} if self.bias else {}
         )
         return dparams, input_gradient(self._connected(params["w"]), dy)
+
+    @property
+    def input_weights(self) -> tuple[str, ...]:
+        return ("",)
 
     def _connected(self, w: Float[Array, "inputs features"]) -> Float[Array, "inputs features"]:
         return w if self.connections is None else jnp.where(_as_matrix(self.connections), w, 0)

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
+from jaxnet.core.axes import following
 from jaxnet.core.layer import Context, Layer, Params, State
 
 Values = Float[Array, "..."]
@@ -30,20 +32,24 @@ class Dropout(Layer):
     ) -> tuple[Values, State, Values | None]:
         if not ctx.train or (not isinstance(self.rate, jax.Array) and self.rate == 0):
             return x, state, None
-        kept = _uniform(ctx.key, x.shape) >= jnp.float32(self.rate)
+        kept = _uniform(ctx.key, x.shape, ctx.first_row) >= jnp.float32(self.rate)
         return jnp.where(kept, x / (1 - self.rate), 0), state, kept
 
     def backward(self, params: Params, cache: Values | None, dy: Values) -> tuple[Params, Values]:
         return {}, dy if cache is None else jnp.where(cache, dy / (1 - self.rate), 0)
 
 
-def _uniform(key: PRNGKeyArray, shape: tuple[int, ...]) -> Values:
-    """Uniform draws from a keyed hash of each position.
+def _uniform(key: PRNGKeyArray, shape: tuple[int, ...], first_row: Any) -> Values:
+    """Uniform draws from a keyed hash of each position in the whole batch, whatever piece of it this is.
 
     On a CPU, JAX's own generator costs more than the dense layer before it; this fuses with its neighbours.
     """
+    if following.get():
+        return jax.random.uniform(key, shape)
     words = jax.random.key_data(key)
     positions = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    if first_row is not None:
+        positions += jnp.uint32(first_row) * np.uint32(math.prod(shape[1:]))
     bits = _scramble(_scramble(positions ^ words[0]) + words[-1])
     return (bits >> 8).astype(jnp.int32).astype(jnp.float32) / 2**24
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxnet.core.config import spelling
 from jaxnet.core.layer import Context, Layer, Params, Pass, Replay, State
 from jaxnet.core.paths import Tree, name_of
 from jaxnet.runtime.model import Model
@@ -38,12 +39,12 @@ class Committee(Layer):
         raise TypeError("an ensemble is made of trained members: take it from jn.fit_many(...).ensemble")
 
     def forward(self, params: Params, state: State, x: Tree, ctx: Context) -> tuple[Tree, State, Replay]:
-        return self.run(params, state, x, ctx)[:3]
+        return Committee.run(self, params, state, x, ctx)[:3]
 
     def run(self, params: Params, state: State, x: Tree, ctx: Context) -> Pass:
         def stacked(index: int, net: Layer) -> tuple[Tree, Tree]:
             def member(arrays: tuple[Params, State]) -> tuple[Tree, Tree]:
-                done = net.run(*arrays, x, ctx.at(str(index), ctx.mask, train=False))
+                done = net.run(*arrays, x, ctx.at(str(index), ctx.mask, train=False).anew(scoring=None))
                 return done.y, done.mask
 
             return jax.lax.map(member, (params[str(index)], state[str(index)]))
@@ -87,16 +88,17 @@ class Ensemble(Model):
 
     @staticmethod
     def of(models: Sequence[Model], links: tuple[tuple[str, Link], ...]) -> "Ensemble":
-        groups: dict[Layer, list[Model]] = {}
+        groups: dict[Any, list[Model]] = {}
         for model in models:
-            groups.setdefault(model.net, []).append(model)
+            groups.setdefault(spelling(model.net) or id(model.net), []).append(model)
         params, state = {}, {}
         for index, members in enumerate(groups.values()):
             arrays = jax.tree.map(lambda *leaves: np.stack(leaves), *((m.params, m.state) for m in members))
             params[str(index)], state[str(index)] = jax.device_put(arrays)
-        return Ensemble(Committee(tuple(groups), links), params, state)
+        nets = tuple(members[0].net for members in groups.values())
+        return Ensemble(Committee(nets, links), params, state, models[0].columns)
 
     def predict(self, x: Any, *, mask: Any = None) -> tuple[Tree, Tree]:
         """The mean and the standard deviation over the members: of probabilities, where there are classes."""
-        both = Model(dataclasses.replace(self.net, spread=True), self.params, self.state)(x, mask=mask)
+        both = dataclasses.replace(self, net=dataclasses.replace(self.net, spread=True))(x, mask=mask)
         return jax.tree.map(lambda y: y[..., 0], both), jax.tree.map(lambda y: y[..., 1], both)

@@ -3,15 +3,22 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
+from jaxnet.core.config import required
 from jaxnet.core.layer import Context, Layer, Params, Replay, State
 from jaxnet.core.paths import Tree
+
+_OFFERED = "mask", "key", "train", "add_loss"
 
 
 @dataclass(frozen=True)
 class Function(Layer):
     """Any differentiable function of a batch: `function(x)`, or `function(params, x)` if it has parameters.
+
+    It may ask for more with arguments named `mask` (true at real positions), `key`, `train` or `add_loss`.
 
     Attributes:
         parameters: makes the dict of parameters, as `parameters(key, x)`; only the shape of `x` is known.
@@ -24,4 +31,10 @@ class Function(Layer):
         return self.parameters(key, x) if self.parameters else {}, {}
 
     def forward(self, params: Params, state: State, x: Tree, ctx: Context) -> tuple[Tree, State, Replay]:
-        return self.function(params, x) if self.parameters else self.function(x), state, Replay(state, x, ctx)
+        given = (params, x) if self.parameters else (x,)
+        asked = {
+            name: getattr(ctx, name) for name in required(self.function)[len(given) :] if name in _OFFERED
+        }
+        if "mask" in asked and ctx.mask is None:
+            asked["mask"] = jax.tree.map(lambda a: jnp.ones(a.shape[: max(2, a.ndim - 1)], bool), x)
+        return self.function(*given, **asked), state, Replay(state, x, ctx)

@@ -68,7 +68,7 @@ class BatchNorm(Layer):
     """Standardises each channel over the rows and real positions of a batch.
 
     Evaluation uses running averages of the batch mean and variance, which keep the share `momentum` of
-    their old value at each training step.
+    their old value at each training step. They start from the first batch's, so short runs get true ones.
     """
 
     momentum: float = 0.9
@@ -97,7 +97,8 @@ class BatchNorm(Layer):
                 "Use larger batches or LayerNorm"
             )
         done = _standardize(x, tuple(range(x.ndim - 1)), self.epsilon, ctx.mask)
-        rate = (1 - self.momentum) * (1 if ctx.mask is None else ctx.mask.any())
+        unused = ((state["mean"] == 0) & (state["variance"] == 1)).all()
+        rate = jnp.where(unused, 1, 1 - self.momentum) * (1 if ctx.mask is None else ctx.mask.any())
         batch = {"mean": done.mean.ravel(), "variance": done.variance.ravel()}
         state = {name: (old + rate * (batch[name] - old)).astype(old.dtype) for name, old in state.items()}
         return _rescale(params, done.z), state, done
@@ -109,6 +110,10 @@ class BatchNorm(Layer):
         # The scale is the same in every row, so it can come last. The sums are then those in `dparams`.
         dx = _standardize_backward(cache, tuple(range(dy.ndim - 1)), dy)
         return dparams, dx * trailing(params["scale"], dx)
+
+    @property
+    def uses_batch_statistics(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True)

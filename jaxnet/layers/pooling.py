@@ -104,7 +104,7 @@ class MaxPool(_Pool):
         return {}, self.windows.unaligned(dy, mask)
 
     def rearranged(self, earlier: Layer) -> tuple[Layer, Layer] | None:
-        """For `simplify`: a ReLU gives the same after the pool as before it, and has fewer values to see."""
+        """A ReLU gives the same after the pool as before it, and has fewer values to see."""
         return (self, earlier) if type(earlier) is ReLU else None
 
 

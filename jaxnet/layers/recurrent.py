@@ -1,6 +1,6 @@
 """Recurrent layers: a cell run along each sequence, and backpropagation through time."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxnet import initializers
 from jaxnet.core.arrays import add_trees, describe, float_type, leading, masked
+from jaxnet.core.config import changed
 from jaxnet.core.errors import ShapeError, require_count
 from jaxnet.core.layer import Context, Initializer, Layer, Params, State, fold_name
 from jaxnet.core.paths import Tree
@@ -40,7 +41,7 @@ class _Scan(Layer):
     return_sequences: bool = False
     return_state: bool = False
     reverse: bool = False
-    _products = "short"  # one for each step
+    products = "short"  # one for each step
 
     @property
     def _cell(self) -> Cell:
@@ -157,6 +158,10 @@ class _Standard(_Scan):
         require_count(type(self).__name__, features=self.features)
 
     @property
+    def input_weights(self) -> tuple[str, ...]:
+        return ("",)
+
+    @property
     def _cell(self) -> Cell:
         return self._kind(self.features)
 
@@ -194,7 +199,7 @@ class Bidirectional(Layer):
     """
 
     layer: _Scan
-    _products = "short"
+    products = "short"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -245,5 +250,9 @@ class Bidirectional(Layer):
         return self.layer.suited_initializer
 
     @property
+    def input_weights(self) -> tuple[str, ...]:
+        return ("forward", "reverse") if self.layer.input_weights else ()
+
+    @property
     def _directions(self) -> tuple[tuple[str, _Scan], ...]:
-        return ("forward", self.layer), ("reverse", replace(self.layer, reverse=True))
+        return ("forward", self.layer), ("reverse", changed(self.layer, reverse=True))

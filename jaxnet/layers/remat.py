@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import jax
 
-from jaxnet.core.layer import Context, Params, Pass, Replay, State, Wrapper
+from jaxnet.core.context import Raised
+from jaxnet.core.layer import Context, Params, Pass, Replay, State, Wrapper, pull_back
 from jaxnet.core.paths import Tree
 
 
@@ -13,13 +14,15 @@ class Remat(Wrapper):
     """Keeps only a block's input, and runs the block again in the backward pass. Paths stay the same."""
 
     def run(self, params: Params, state: State, x: Tree, ctx: Context) -> Pass:
-        def block(params: Params, state: State, x: Tree, ctx: Context) -> Pass:
-            return self.layer.run(params, state, x, ctx)._replace(cache=None)
+        def block(params: Params, state: State, x: Tree, ctx: Context) -> tuple[Pass, list[Raised]]:
+            return self.layer.run(params, state, x, ctx)._replace(cache=None), ctx.raised
 
-        return jax.checkpoint(block)(params, state, x, ctx)._replace(cache=Replay(state, x, ctx))
+        done, raised = jax.checkpoint(block)(params, state, x, ctx)
+        ctx.raised.extend(raised)
+        return done._replace(cache=Replay(state, x, ctx))
 
     def backward(self, params: Params, cache: Replay, dy: Tree) -> tuple[Params, Tree]:
         def again(params: Params, cache: Replay, dy: Tree) -> tuple[Params, Tree]:
-            return self.layer.backward(params, self.layer.run(params, *cache).cache, dy)
+            return pull_back(self.layer, params, self.layer.run(params, *cache).cache, dy)
 
         return again(*jax.lax.optimization_barrier((params, cache, dy)))

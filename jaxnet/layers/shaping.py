@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Shaped
 
-from jaxnet.core.arrays import masked
+from jaxnet.core.arrays import leading, masked
 from jaxnet.core.errors import ShapeError
 from jaxnet.core.layer import Context, Layer, Params, State
 
@@ -25,6 +27,14 @@ class Flatten(Layer):
 
     def output_mask(self, mask: Bool[Array, "..."], x: Values, y: Values) -> None:
         return None
+
+
+@dataclass(frozen=True)
+class FlattenForLoss(Flatten):
+    """Stands in for a `Flatten` whose output is scored, so that the loss still knows where the padding is."""
+
+    def output_mask(self, mask: Bool[Array, "..."], x: Values, y: Values) -> Any:
+        return jnp.broadcast_to(leading(mask, x), x.shape).reshape(y.shape)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ A loss takes `(outputs, targets)` and returns one value for each example. It red
 sequences get one value for each position. Classification losses take logits.
 """
 
-from jaxnet.losses.base import Loss
+from jaxnet.losses.base import Loss, weighted
 from jaxnet.losses.classification import (
     BinaryCrossEntropy,
     CrossEntropy,
@@ -39,4 +39,5 @@ __all__ = [
     "logistic",
     "mean_squared_error",
     "perceptron",
+    "weighted",
 ]

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxnet.core.arrays import float_type, floats, leading
-from jaxnet.core.layer import Config
+from jaxnet.core.arrays import as_jax, float_type, floats, leading
+from jaxnet.core.config import Config, is_users, required
+from jaxnet.core.context import LAST_STEP, Weight
 from jaxnet.core.paths import Tree
 from jaxnet.core.targets import aligned
 
@@ -24,21 +25,26 @@ class Loss(Config):
     `0.5 * loss` is a loss too, for weighing several outputs against each other.
     """
 
-    def __init_subclass__(cls) -> None:
-        # An inherited backward would be the gradient of the parent's function, not of this one.
-        if "forward" in vars(cls) and "backward" not in vars(cls):
-            cls.backward = Loss.backward
+    _follows: ClassVar = {"backward": ("forward",)}
 
-    def __call__(self, outputs: Any, targets: Any) -> Values:
-        outputs = jnp.asarray(outputs)
-        return self.forward(outputs.astype(float_type(outputs)), jnp.asarray(targets))
+    def __call__(self, outputs: Any, targets: Any = None) -> Values:
+        return self.forward(jax.tree.map(lambda y: y.astype(float_type(y)), as_jax(outputs)), as_jax(targets))
 
     def forward(self, outputs: Any, targets: Any) -> Values:
         raise NotImplementedError(f"{type(self).__name__} needs a forward(outputs, targets) method")
 
     def backward(self, outputs: Any, targets: Any, dvalues: Values) -> Any:
         """The gradient of the outputs, from that of the values."""
-        return floats(jax.vjp(lambda outputs: self.forward(outputs, targets), outputs)[1](dvalues)[0])
+        values, pull = jax.vjp(lambda outputs: self.forward(outputs, targets), outputs)
+        return floats(pull(dvalues if values.ndim else dvalues.sum())[0])
+
+    @property
+    def needs_targets(self) -> bool:
+        return True
+
+    def at(self, step: Any) -> "Loss":
+        """The loss at a step of training."""
+        return self
 
     def invalid(self, targets: np.ndarray, shape: tuple[int, ...]) -> tuple[Callable[[Any], Any], str] | None:
         """For outputs of this shape: a function that marks impossible targets, and what they should be."""
@@ -61,13 +67,31 @@ class Loss(Config):
 @dataclass(frozen=True)
 class Scaled(Loss):
     loss: Loss
-    factor: float
+    factor: Weight
 
     def forward(self, outputs: Tree, targets: Tree) -> Values:
-        return self.factor * self.loss.forward(outputs, targets)
+        return self._factor(LAST_STEP) * self.loss.forward(outputs, targets)
 
     def backward(self, outputs: Tree, targets: Tree, dvalues: Values) -> Tree:
-        return self.loss.backward(outputs, targets, self.factor * dvalues)
+        return self.loss.backward(outputs, targets, self._factor(LAST_STEP) * dvalues)
+
+    @property
+    def needs_targets(self) -> bool:
+        return self.loss.needs_targets
+
+    def at(self, step: Any) -> Loss:
+        return Scaled(self.loss.at(step), self._factor(step))
+
+    def _factor(self, step: Any) -> Any:
+        return self.factor(step) if callable(self.factor) else self.factor
+
+
+def weighted(loss: Callable[..., Values], weight: Weight) -> Loss:
+    """Any loss, your own function too, times a number or a schedule such as `optax.linear_schedule(...)`.
+
+    Outside training a schedule stands at its end, so that validation losses compare between epochs.
+    """
+    return Scaled(as_loss(loss), weight)
 
 
 def unscaled(loss: Loss) -> Loss:
@@ -76,27 +100,50 @@ def unscaled(loss: Loss) -> Loss:
 
 @dataclass(frozen=True)
 class Custom(Loss):
-    """A user's function of `(outputs, targets)`."""
+    """A user's function of `(outputs, targets)`, or of the outputs alone."""
 
-    function: Callable[[Tree, Tree], Values]
+    function: Callable[..., Values]
 
     def forward(self, outputs: Tree, targets: Tree) -> Values:
-        return self.function(outputs, targets)
+        return self.function(outputs, targets) if self.needs_targets else self.function(outputs)
+
+    @property
+    def needs_targets(self) -> bool:
+        return isinstance(self.function, Loss) or len(required(self.function)) != 1
+
+
+def as_loss(loss: Any) -> Loss:
+    if isinstance(loss, type) or not callable(loss):
+        raise TypeError(f"loss must be a function such as jn.losses.cross_entropy, got {loss!r}")
+    return loss if isinstance(loss, Loss) and not is_users(loss, "__call__") else Custom(cast(Any, loss))
+
+
+def rise_around_targets(loss: Loss, outputs: np.ndarray, distance: Any, row_shape: tuple[int, ...]) -> float:
+    """How much a loss rises this far from targets equal to these outputs, or 0 if it is not lowest at them.
+
+    It is lowest there if outputs are in the targets' own units, and not, say, logits or logarithms.
+    """
+    targets = jnp.asarray(outputs.reshape(len(outputs), *row_shape))
+    try:
+        at, *around = (
+            float(np.mean(loss.forward(jnp.asarray(outputs + side * distance), targets)))
+            for side in (0, -1, 1)
+        )
+    except Exception:  # the user's loss may take nothing but the real data
+        return 0
+    return sum(around) / 2 - at if np.isfinite(around).all() and at < min(around) else 0
 
 
 class Elementwise(Loss):
     """The mean, over the last axis, of a function of each output and its target."""
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        if "value" in vars(cls) and "slope" not in vars(cls):
-            cls.backward = Loss.backward
+    _follows: ClassVar = Loss._follows | {"slope": ("value",)}
 
     def value(self, outputs: Outputs, targets: Outputs) -> Outputs:
         raise NotImplementedError
 
     def slope(self, outputs: Outputs, targets: Outputs) -> Outputs:
-        raise NotImplementedError
+        return jax.grad(lambda outputs: self.value(outputs, targets).sum())(outputs)
 
     def share(self, outputs: Outputs) -> float:
         """The weight of each output in its example's value."""

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -18,17 +18,37 @@ _MOST_ROWS = 4096
 _FREE_FLOPS = 1e6  # padding that costs less than this goes unnoticed
 
 
-def chunks(
-    data: Tree, cost: Cost, batch_size: int | None = None, rows: np.ndarray | None = None
-) -> Iterator[tuple[Tree, int]]:
-    """All rows or the given ones, in padded pieces, each with its number of real rows."""
-    total = len(jax.tree.leaves(data)[0] if rows is None else rows)
-    largest, start = batch_size or most_rows(cost), 0
-    while (left := total - start) > 0:
-        size = min(padded(left, cost), largest)
-        taken = window(start, size, total)
-        yield take(data, taken if rows is None else rows[taken]), min(size, left)
-        start += size
+class Span(NamedTuple):
+    """`size` rows from `start` on, out of `total`. Past the end the last one is repeated."""
+
+    start: int
+    size: int
+    total: int
+
+    @property
+    def real(self) -> int:
+        return min(self.size, self.total - self.start)
+
+    @property
+    def rows(self) -> slice | np.ndarray:
+        if self.real == self.size:
+            return slice(self.start, self.start + self.size)
+        return np.minimum(np.arange(self.start, self.start + self.size), self.total - 1)
+
+
+def spans(total: int, cost: Cost, batch_size: int | None = None) -> list[Span]:
+    """Padded pieces, for rows that do not affect each other."""
+    largest = batch_size or most_rows(cost)
+    least = min(total, 2)  # a user's `squeeze` would take a lone row's axis
+    return [
+        Span(at, min(padded(max(total - at, least), cost), largest), total) for at in range(0, total, largest)
+    ]
+
+
+def exact_spans(total: int, batch_size: int | None) -> list[Span]:
+    """Just the batches that were asked for."""
+    size = batch_size or total
+    return [Span(at, min(size, total - at), total) for at in range(0, total, size)]
 
 
 def most_rows(cost: Cost) -> int:
@@ -36,20 +56,14 @@ def most_rows(cost: Cost) -> int:
     return min(2 ** int(math.log2(room)), _MOST_ROWS)
 
 
-def padded(rows: int, cost: Cost) -> int:
-    """The next power of eight if the padding is free. Otherwise there are four sizes to a doubling."""
+def padded(rows: int, cost: Cost, free_flops: float = _FREE_FLOPS) -> int:
+    """The next power of eight or of two if the padding is free, or else one of four sizes to a doubling."""
     bits = math.ceil(math.log2(rows))
-    coarse, step = 8 ** math.ceil(bits / 3), 2 ** max(bits - 3, 0)
-    return coarse if (coarse - rows) * cost.flops < _FREE_FLOPS else math.ceil(rows / step) * step
-
-
-def window(start: int, size: int, total: int) -> slice | np.ndarray:
-    """This many rows from `start` on, repeating the last one past the end."""
-    return (
-        slice(start, start + size)
-        if start + size <= total
-        else np.minimum(np.arange(size) + start, total - 1)
-    )
+    for coarse in 8 ** math.ceil(bits / 3), 2**bits:
+        if (coarse - rows) * cost.flops < free_flops:
+            return coarse
+    step = 2 ** max(bits - 3, 0)
+    return math.ceil(rows / step) * step
 
 
 def one_ahead(started: Iterator[Item]) -> Iterator[Item]:

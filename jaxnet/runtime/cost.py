@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxnet.core.arrays import with_rows
-from jaxnet.core.errors import ShapeError
+from jaxnet.core import traces
+from jaxnet.core.arrays import spec, with_rows
 from jaxnet.core.layer import Layer, Params, State
 from jaxnet.core.paths import Tree
+from jaxnet.runtime.calls import any_key
+from jaxnet.runtime.programs import remembered
 
 _ROWS = 1024  # enough that work on the weights alone hardly counts
 
@@ -20,23 +22,22 @@ class Cost(NamedTuple):
     bytes: float
 
 
-_known: dict[Any, Cost] = {}
-
-
 def row_cost(net: Layer, params: Params, state: State, x: Tree) -> Cost:
-    leaves, structure = jax.tree.flatten(x)
-    key = net, structure, *((leaf.shape[1:], leaf.dtype) for leaf in leaves)
-    if (cost := _known.get(key)) is None:
-        trace = jax.make_jaxpr(net.apply)
-        try:
-            flops, size = _measure(trace(params, state, with_rows(x, _ROWS)).jaxpr)
-        except ShapeError as error:
-            reason = error.reason.replace(
-                f"({_ROWS},", f"({len(leaves[0])},"
-            )  # the user's own number of rows
-            raise ShapeError(reason, error.path) from error.__cause__
-        cost = _known[key] = Cost(max(flops / _ROWS, 1), max(size / _ROWS, 1))
-    return cost
+    try:
+        return _cost(net, params, state, with_rows(x, _ROWS))
+    except Exception:  # the network takes just so many rows, or will fail again on the user's own shapes
+        pass
+    return _cost(net, params, state, spec(x))
+
+
+@remembered
+def _cost(net: Layer, params: Params, state: State, x: Tree) -> Cost:
+    program, _ = traces.trace(lambda key, *args: net.apply(*args, key=key), any_key(), params, state, x)
+    return program_cost(program, max(leaf.shape[0] for leaf in jax.tree.leaves(x)))
+
+
+def program_cost(program: Any, rows: int) -> Cost:
+    return Cost(*(max(amount / rows, 1) for amount in _measure(program.jaxpr)))
 
 
 def _measure(program: Any) -> tuple[float, float]:

@@ -4,12 +4,14 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.core
 from jax.extend.core import get_opaque_trace_state
+
+from jaxnet.core.axes import following
 
 Tuning = Literal["tall products", "one thread"] | None
 
@@ -29,8 +31,15 @@ _TUNED_OPTIONS = {
 
 
 def on_cpu(rows: Any = 1) -> bool:
-    """Whether JAX computes on the CPU by default. Symbolic `rows` mean an export, which is for any device."""
-    return isinstance(rows, int) and jax.default_backend() == "cpu"
+    """Whether to take a CPU's fast paths. Symbolic `rows` mean an export, which is for any device."""
+    chosen = jax.default_device.value
+    kind = getattr(chosen, "platform", chosen) or jax.default_backend()
+    return isinstance(rows, int) and kind == "cpu" and not following.get()
+
+
+def modes() -> Hashable:
+    """JAX's settings that change what a function is traced to."""
+    return jax.enable_x64.value, jax.default_matmul_precision.value, jax.default_device.value, following.get()
 
 
 def tracing() -> bool:

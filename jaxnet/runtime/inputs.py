@@ -3,16 +3,17 @@
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnet.core import paths, walk
+from jaxnet.core import walk
 from jaxnet.core.errors import DataError
 from jaxnet.core.layer import Layer, as_mask
 from jaxnet.core.paths import Tree
+from jaxnet.runtime.frames import Columns, as_numbers, in_order
 
 Rule = Callable[[np.ndarray], np.ndarray]
 """Marks the values of a block of rows that are not allowed."""
@@ -20,12 +21,22 @@ Rule = Callable[[np.ndarray], np.ndarray]
 _BLOCK_VALUES = 2**17  # checks look at this many values at a time, which stay in the cache
 
 
-def as_arrays(data: Any, name: str) -> Tree:
+def as_arrays(data: Any, name: str, columns: Columns = (), keep_on_device: bool = False) -> Tree:
     """NumPy arrays, copied only if need be. Dicts, and tuples of arrays, keep their structure."""
-    if isinstance(data, Mapping):
-        return {key: as_arrays(value, f"{name}['{key}']") for key, value in data.items()}
-    if isinstance(data, tuple) and all(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(data)):
-        return tuple(as_arrays(item, f"{name}[{index}]") for index, item in enumerate(data))
+    if type(data) is np.ndarray and data.ndim and data.dtype.kind in "biuf" and data.dtype.isnative:
+        return data
+    if keep_on_device and isinstance(data, jax.Array) and data.ndim:
+        return data
+    if isinstance(data, Mapping) and not hasattr(data, "toarray"):
+        return {k: as_arrays(part, f"{name}[{k!r}]", columns, keep_on_device) for k, part in data.items()}
+    if isinstance(data, tuple) and all(getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(data)):
+        return tuple(as_arrays(part, f"{name}[{i}]", columns, keep_on_device) for i, part in enumerate(data))
+    if hasattr(data, "toarray"):
+        raise DataError(
+            f"{name} is a sparse matrix, and layers take dense arrays. Pass {name.split()[-1]}.toarray() or, "
+            "if that is too large, a source of batches that are each made dense"
+        )
+    data = in_order(data, columns, name)
     if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
         raise DataError(
             f"{name} has masked values, first in row {np.argwhere(data.mask)[0][0]}. Fill them in"
@@ -34,6 +45,8 @@ def as_arrays(data: Any, name: str) -> Tree:
         array = data if isinstance(data, np.memmap) else np.asarray(data)
     except ValueError as error:
         raise DataError(f"{name} has rows of unequal length. Pad them, and pass mask=") from error
+    if array.dtype == object and array.ndim:
+        array = as_numbers(array, name)
     if array.dtype.kind not in "biuf" and array.dtype != jnp.bfloat16:
         raise DataError(
             f"{name} must be a dense array of real numbers, "
@@ -64,7 +77,11 @@ def count_rows(**trees: Tree) -> int:
 
 
 def blocks(array: np.ndarray) -> Iterator[slice]:
-    step = max(1, _BLOCK_VALUES * len(array) // max(array.size, 1))
+    step = (
+        len(array)
+        if isinstance(array, jax.Array)
+        else max(1, _BLOCK_VALUES * len(array) // max(array.size, 1))
+    )
     return (slice(start, start + step) for start in range(0, len(array), step))
 
 
@@ -94,8 +111,16 @@ def check_numbers(array: np.ndarray, name: str, used: np.ndarray | None = None) 
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     if dtype.kind in "biu" and dtype == array.dtype:
         return
+    if (
+        dtype == array.dtype
+        and array.size <= _BLOCK_VALUES
+        and isinstance(array, np.ndarray)
+        and np.isfinite(array).all()
+    ):
+        return
     low, high, reason = _limits(dtype)
-    stored = array.T if array.flags.f_contiguous else array  # as a frame's values are, column by column
+    by_column = isinstance(array, np.ndarray) and array.flags.f_contiguous  # as a frame's values are
+    stored = array.T if by_column else array
     if not all(low <= stored[part].min() and stored[part].max() <= high for part in blocks(stored)):
         refuse(array, name, lambda block: ~((low <= block) & (block <= high)), reason, used)
 
@@ -109,26 +134,43 @@ def _limits(dtype: np.dtype) -> tuple[Any, Any, str]:
     return -largest, largest, f"values must be finite in {dtype}. Drop the row or fill the value in"
 
 
-def checked_inputs(net: Layer, x: Any, mask: Any, name: str = "x") -> tuple[Tree, Tree]:
-    """Inputs and their padding mask as NumPy arrays, with values that the network can take."""
-    x = as_arrays(x, name)
-    count_rows(**{name: x})
+def checked_inputs(
+    net: Layer, x: Any, mask: Any, name: str = "x", columns: Columns = (), keep_on_device: bool = False
+) -> tuple[Tree, Tree]:
+    """Inputs and their padding mask as arrays, with values that the network can take."""
+    x = as_arrays(x, name, columns, keep_on_device)
     mask = as_mask(mask, x, _checked_mask)
-    masks = paths.flatten(mask) if mask is not None else {}
-    arrays = {}
-    for keys, leaf in jax.tree.leaves_with_path(x):
-        path, label = paths.name_of(keys), name + jax.tree_util.keystr(keys)
-        check_numbers(leaf, label, masks.get(path))
-        arrays[path] = leaf, label, masks.get(path)
-    if any(leaf.dtype.kind in "iu" for leaf, _, _ in arrays.values()):
-        for path, limit, node in walk.id_inputs(net, paths.fill(x, {path: path for path in arrays})):
-            leaf, label, used = arrays[path]
+    arrays = [*_parts(x, mask, name)]
+    ragged = len({len(part.array) for part in arrays}) > 1
+    if not walk.may_mix_rows(net) if ragged else not (arrays and all(part.array.size for part in arrays)):
+        count_rows(**{name: x})  # which says what is wrong
+    for array, label, used in arrays:
+        check_numbers(array, label, used)
+    if any(part.array.dtype.kind in "iu" for part in arrays):
+        numbered = jax.tree.structure(x).unflatten(range(len(arrays)))
+        for index, limit, node in walk.id_inputs(net, numbered):
+            array, label, used = arrays[index]
             reason = (
                 f"node '{node}' has ids 0 to {limit - 1}. "
                 "Enlarge its table, or map rare ids to one 'unknown' id"
             )
-            refuse(leaf, label, partial(_outside, limit), reason, used)
+            refuse(array, label, partial(_outside, limit), reason, used)
     return x, mask
+
+
+class _Part(NamedTuple):
+    array: np.ndarray
+    label: str
+    mask: np.ndarray | None
+
+
+def _parts(x: Tree, mask: Tree, name: str) -> Iterator[_Part]:
+    """Each array, in the order of JAX's leaves."""
+    if isinstance(x, dict | tuple):
+        for key in sorted(x) if isinstance(x, dict) else range(len(x)):
+            yield from _parts(x[key], mask and mask[key], f"{name}[{key!r}]")
+    else:
+        yield _Part(x, name, mask)
 
 
 def _checked_mask(mask: Any, dtype: type) -> np.ndarray:

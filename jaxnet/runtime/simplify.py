@@ -1,15 +1,12 @@
-"""Rewrites that make a network faster and leave its function, gradients and parameter paths alone.
-
-A layer takes part through a method `rearranged(earlier)`. Given the layer that feeds it, it returns two
-layers to run in their places, or None.
-"""
+"""Rewrites that make a network faster and leave its function, gradients and parameter paths alone."""
 
 import dataclasses
 from collections import Counter
 
 from jaxnet.core import walk
+from jaxnet.core.config import changed, is_sealed
 from jaxnet.core.graph import Graph
-from jaxnet.core.layer import Layer, is_builtin
+from jaxnet.core.layer import Layer
 from jaxnet.core.routing import as_tuple
 
 
@@ -25,8 +22,8 @@ def _rearranged(graph: Graph) -> Graph:
     for name in reversed(nodes):
         node = nodes[name]
         earlier = nodes.get(node.inputs) if isinstance(node.inputs, str) else None
-        rearranged = getattr(node.layer, "rearranged", None) if is_builtin(node.layer) else None
-        if earlier and rearranged and readers[earlier.name] == 1 and (pair := rearranged(earlier.layer)):
+        pair = earlier and readers[earlier.name] == 1 and node.layer.rearranged(earlier.layer)
+        if earlier and pair and is_sealed(node.layer):
             for old, layer in zip((earlier, node), pair, strict=True):
                 nodes[old.name] = dataclasses.replace(old, layer=layer)
-    return dataclasses.replace(graph, nodes=tuple(nodes.values()))
+    return changed(graph, nodes=tuple(nodes.values()))

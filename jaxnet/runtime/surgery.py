@@ -22,7 +22,7 @@ def cut(model: Model, path: str) -> Model:
     for place, _ in walk.layers(net):
         params = paths.put(params, place, paths.get(model.params, place))
         state = paths.put(state, place, paths.get(model.state, place))
-    return Model(net, params, state)
+    return Model(net, params, state, model.columns)
 
 
 def _cut(net: Any, path: str) -> Graph:
@@ -65,7 +65,7 @@ def replace(model: Model, path: str, layer: Layer, x: Tree, *, seed: int = 0) ->
                     f"but after the new '{path}' they would have to be {describe(new[place])}"
                 )
                 raise ShapeError(reason, place.rpartition("/")[0])
-    return Model(net, *kept)
+    return Model(net, kept[0], kept[1], model.columns)
 
 
 def _require_node(net: Layer, path: str) -> None:

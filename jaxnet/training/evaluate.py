@@ -5,22 +5,27 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
-from jaxnet.core.arrays import with_rows
+from jaxnet.core import walk
+from jaxnet.core.arrays import spec, with_rows
 from jaxnet.core.errors import require_count
 from jaxnet.core.layer import Params, State
-from jaxnet.gradients.objective import Batch, Objective, Totals, make_objective
+from jaxnet.core.paths import Tree
+from jaxnet.gradients.objective import Batch, Objective, Rows, Totals, make_objective
 from jaxnet.gradients.terms import Losses, Metrics
-from jaxnet.runtime.chunks import chunks, one_ahead
+from jaxnet.runtime.calls import Call, apart
+from jaxnet.runtime.chunks import exact_spans, one_ahead, spans, take
 from jaxnet.runtime.cost import Cost, row_cost
-from jaxnet.runtime.device import Tuning
 from jaxnet.runtime.model import Model
+from jaxnet.runtime.programs import Program, Recent, shapes
 from jaxnet.runtime.tuning import forward_tuning
-from jaxnet.training.data.class_weights import ClassWeight
-from jaxnet.training.data.examples import examine, is_stream, read_batch, require_weight
-from jaxnet.training.data.streams import Stream
-from jaxnet.training.fingerprint import compiled_once, fingerprint
+from jaxnet.runtime.weights import check_weights
+from jaxnet.training.data.examples import Examiner, is_ragged, rows_of
+from jaxnet.training.data.streams import open_source
+from jaxnet.training.data.weights import ClassWeight
 from jaxnet.training.step.devices import Devices
+from jaxnet.training.step.program import validation_key
 
 
 def evaluate(
@@ -28,90 +33,134 @@ def evaluate(
     x: Any,
     y: Any = None,
     *,
-    loss: Losses,
+    loss: Losses = None,
     metrics: Metrics = (),
     mask: Any = None,
     sample_weight: Any = None,
     class_weight: ClassWeight = None,
     batch_size: int | None = None,
+    key: PRNGKeyArray | None = None,
 ) -> dict[str, float]:
-    """The mean loss and metrics in evaluation mode, by name. The arguments are as in `fit`."""
+    """The mean loss and metrics in evaluation mode, by name. The arguments are as in `fit`.
+
+    Args:
+        batch_size: where rows affect each other, the batches to score; by default all rows are one. Elsewhere
+            it changes only the memory that is needed.
+        key: for units that draw in evaluation. The default is the fixed key that validation uses.
+    """
     if not isinstance(model, Model):
         raise TypeError(f"evaluate needs a Model such as run.model, got {type(model).__name__}")
     if batch_size is not None:
         require_count("evaluate", batch_size=batch_size)
     objective = make_objective(model.net, loss, metrics)
-    if is_stream(x, y):
-        require_plain_stream(mask, sample_weight, class_weight)
-        batches = examined(Stream(x, model.net), objective, model, class_weight)
-    else:
-        examples = examine(objective, model, read_batch(model.net, (x, y, sample_weight, mask)), class_weight)
-        require_weight(objective, examples, np.arange(len(examples)), "data")
-        batches = [examples.batch]
-    totals = Scorer(objective).totals(model, batches, batch_size=batch_size)
-    return {name: float(mean) for name, mean in objective.means(totals).items()}
-
-
-def require_plain_stream(mask: Any, sample_weight: Any, class_weight: ClassWeight) -> None:
-    if mask is not None or sample_weight is not None:
-        raise ValueError(
-            "a source of batches brings its own: let it yield jn.Batch(x, y, sample_weight, mask)"
-        )
-    if "balanced" in jax.tree.leaves(class_weight):
-        raise ValueError(
-            'class_weight="balanced" needs all labels at once. For a source of batches give a dict'
-        )
-
-
-def examined(
-    stream: Stream, objective: Objective, model: Model, class_weight: ClassWeight
-) -> Iterator[Batch]:
-    """One pass over a stream, with its targets checked."""
-    for index, batch in enumerate(stream):
-        yield examine(objective, model, batch, class_weight, stream.prefix(index)).batch
+    targets = any(term.loss.needs_targets for term in objective.terms)
+    source = open_source(Batch(x, y, sample_weight, mask), class_weight, model.net, targets, model.columns)
+    check_weights(model.net, model.params, model.state, spec(source.first.x))
+    examiner = Examiner(objective, model, class_weight)
+    examples = examiner.examine(source.first, source.prefix(0))
+    if not source.streams:
+        examples.require_weight(objective.terms, "data")
+    batches = source.examined(examiner) if source.streams else [examples.batch]
+    scorer = Scorer(examiner.objective, Devices(), batch_size, batch_size)
+    return {
+        name: float(score)
+        for name, score in scorer.scores(model.params, model.state, batches, key=key).items()
+    }
 
 
 class Scorer:
-    """Sums an objective's totals over any amount of data, in bounded memory."""
+    """An objective's scores on any amount of data on the host.
 
-    def __init__(self, objective: Objective, devices: Devices | None = None) -> None:
-        self.objective, self.devices = objective, devices
-        self._scores: dict[Tuning, Any] = {}
+    Args:
+        batch_size: that of the batches to score where rows affect each other.
+        most_rows: how many go through at a time where they do not. By default, as many as need little memory.
+    """
 
-    def totals(
+    def __init__(
+        self, objective: Objective, devices: Devices, batch_size: int | None, most_rows: int | None = None
+    ) -> None:
+        self.objective, self.devices, self.batch_size, self.most_rows = (
+            objective,
+            devices,
+            batch_size,
+            most_rows,
+        )
+        self._surveys, self._pieces, self._programs = Recent(64), Recent(64), Recent(4)
+
+    def scores(
         self,
-        model: Model,
+        params: Params,
+        state: State,
         batches: Iterable[Batch],
         rows: np.ndarray | None = None,
-        batch_size: int | None = None,
-    ) -> np.ndarray:
-        """The totals of all rows of the batches, or of the given rows."""
-        total = np.zeros(())
+        key: Any = None,
+    ) -> dict[str, Any]:
+        """Those of all rows of the batches, or of the given rows."""
+        total, seen = {}, []
+        for totals, examples in one_ahead(self._started(params, state, batches, rows, key)):
+            total = {name: total.get(name, 0) + np.asarray(value, float) for name, value in totals.items()}
+            seen.append([_counted(*arrays) for arrays in examples])
+        if not total:
+            raise ValueError("there is no loss: pass loss=, or let a layer raise one with ctx.add_loss")
+        scores = self.objective.means(total)
+        overall = [term for term in self.objective.terms if term.overall]
+        for term, *parts in zip(overall, *seen, strict=True):
+            arrays = jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
+            scores |= {term.name(metric.name): metric(*arrays) for metric in term.overall}
+        return scores
+
+    def _started(
+        self, params: Params, state: State, batches: Iterable[Batch], rows: Any, key: Any
+    ) -> Iterator[Tree]:
         for batch in batches:
-            cost = row_cost(model.net, model.params, model.state, batch.x)
-            started = (self._start(model, cost, *chunk) for chunk in chunks(batch, cost, batch_size, rows))
-            for totals in one_ahead(started):
-                total = total + np.asarray(totals, float)
-        return total
-
-    def _start(self, model: Model, cost: Cost, batch: Batch, real: int) -> Totals:
-        marks = np.arange(len(jax.tree.leaves(batch)[0])) < real
-        tuning = forward_tuning(model.net, cost, len(marks))
-        if tuning not in self._scores:
-            self._scores[tuning] = self._compile(model, batch, tuning)
-        return self._scores[tuning](model.params, model.state, batch, marks)
-
-    def _compile(self, model: Model, batch: Batch, tuning: Tuning) -> Any:
-        objective, devices = self.objective, self.devices
-
-        def score(params: Params, state: State, batch: Batch, rows: Any) -> Totals:
-            return objective.score(params, state, batch if devices is None else devices.split(batch), rows)
-
-        key: Any = objective
-        if not objective.is_builtin:
-            key = (
-                objective.net,
-                fingerprint(objective.score, model.params, model.state, with_rows(batch, 2), None),
+            count = rows_of(batch) if rows is None else len(rows)
+            cost, pieces = self._pieces.get(
+                (shapes(batch), count), lambda b=batch, n=count: self._split(params, state, b, n)
             )
-        options = {"tuning": tuning, "out_shardings": devices and devices.whole}
-        return compiled_once(("score", key, devices, tuning), score, **options).call
+            for span in pieces:
+                whole = rows is None and span.size == count
+                part = batch if whole else take(batch, span.rows if rows is None else rows[span.rows])
+                tuning = forward_tuning(self.objective.net, cost, span.size)
+                program = self._programs.get(
+                    tuning, lambda t=tuning: Program(_score, (self.objective, self.devices), t)
+                )
+                yield program(
+                    params, state, part, None if is_ragged(part) else np.arange(span.size) < span.real, key
+                )
+
+    def _split(self, params: Params, state: State, batch: Batch, count: int) -> tuple[Cost, list[Any]]:
+        def survey() -> tuple[Cost, list[Call]]:
+            given = spec(batch) if is_ragged(batch) else with_rows(batch, count)
+            calls = self.objective.calls(params, state, given, train=False)
+            for call in calls:
+                call.require_pure()
+            return row_cost(self.objective.net, params, state, given.x), calls
+
+        if is_ragged(batch):
+            return survey()[0], exact_spans(count, None)
+        cost, calls = self._surveys.get(shapes(with_rows(batch, 1)), survey)
+        pieces = spans(count, cost, self.most_rows)
+        if apart(calls, [count, *(span.size for span in pieces)]):
+            return cost, pieces
+        return cost, exact_spans(count, None if walk.mixes_rows(self.objective.net) else self.batch_size)
+
+
+def _score(
+    code: tuple[Objective, Devices], params: Params, state: State, batch: Batch, rows: Rows, key: Any
+) -> tuple[Totals, Tree]:
+    """The totals and, for each term with metrics of all the data, its outputs, targets and weights."""
+    objective, devices = code
+    key = validation_key() if key is None else key
+    totals, scored = objective.evaluated(params, state, devices.split(batch), rows, key)
+    examples = [
+        (*s.pair[:2], jax.numpy.ones_like(s.values["loss"]) if s.weight is None else s.weight)
+        for term, s in zip(objective.terms, scored, strict=True)
+        if term.overall
+    ]
+    return devices.settle(None, (totals, examples))[1]
+
+
+def _counted(outputs: Tree, targets: Tree, weights: Any) -> Tree:
+    """The entries whose weight is not 0, along one axis."""
+    counts = np.asarray(weights) != 0
+    return jax.tree.map(lambda array: np.asarray(array)[counts], (outputs, targets, weights))

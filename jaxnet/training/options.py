@@ -1,20 +1,25 @@
-"""The arguments of `fit`, checked."""
+"""The arguments of `fit`, checked, and sorted by who needs them. `fit` describes each."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any
 
+import optax
+from jaxtyping import PRNGKeyArray
+
 from jaxnet.core.errors import require_count
-from jaxnet.gradients.objective import Backprop
+from jaxnet.gradients.objective import Backprop, Batch
 from jaxnet.gradients.terms import Losses, Metrics
-from jaxnet.io.archive import FilePath
-from jaxnet.training.data.class_weights import ClassWeight
+from jaxnet.io.places import FilePath
+from jaxnet.training.data.weights import ClassWeight
 from jaxnet.training.run import Run
-from jaxnet.training.step.devices import DeviceChoice
-from jaxnet.training.step.step import Augment
+from jaxnet.training.step.recipe import Recipe
 
 Callback = Callable[[Run], Any]
+Augment = Callable[[PRNGKeyArray, Batch], Batch]
+Optimizer = optax.GradientTransformation | Recipe | None
+Patterns = str | Sequence[str]
 
 _PATIENCE_FOR_TOLERANCE = 10
 
@@ -35,60 +40,86 @@ class Every:
 
 
 @dataclass
-class Options:
-    """What all members of a run have in common. `fit` describes each."""
+class DataOptions:
+    """How examples are weighed and batched."""
 
-    loss: Losses
-    metrics: Metrics
-    epochs: int | None
     batch_size: int | None
     shuffle: bool
     validation: Any
-    patience: int | None
-    tolerance: float | None
-    max_time: float | None
     mask: Any
     sample_weight: Any
     class_weight: ClassWeight
-    freeze: str | Sequence[str]
-    augment: Augment | None
-    callbacks: Sequence[Any]
-    checkpoint: FilePath | None
-    devices: DeviceChoice
-    precision: str | None
-    accumulate: int
-    backprop: Backprop | None
-    progress: bool
 
     def __post_init__(self) -> None:
-        counts = {name: getattr(self, name) for name in ("epochs", "batch_size", "patience")}
-        require_count("fit", accumulate=self.accumulate, **{k: v for k, v in counts.items() if v is not None})
-        for name in "tolerance", "max_time":
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, Real) and float(value) >= 0):
-                raise ValueError(f"fit: {name} must be a number, 0 or more; got {value!r}")
+        _require_counts(batch_size=self.batch_size)
         if self.fraction is not None and not 0 < self.fraction < 1:
             raise ValueError(
                 f"fit: validation must be a fraction between 0 and 1, or data; got {self.validation}"
             )
-        if self.precision not in (None, "bfloat16"):
-            raise ValueError(
-                f'fit: precision must be "bfloat16" or None, got {self.precision!r}. '
-                "Float64 follows jax_enable_x64"
-            )
-        if self.tolerance is not None and self.patience is None:
-            self.patience = _PATIENCE_FOR_TOLERANCE
-        given = (
-            [self.callbacks]
-            if callable(self.callbacks) or isinstance(self.callbacks, Every)
-            else self.callbacks
-        )
-        self.callbacks = [c if isinstance(c, Every) else Every(c, epochs=1) for c in given]
 
     @property
     def fraction(self) -> float | None:
         """The share of rows to hold out, if `validation` is one."""
         return float(self.validation) if isinstance(self.validation, Real) else None
+
+
+@dataclass
+class StepOptions:
+    """What one step does."""
+
+    loss: Losses
+    metrics: Metrics
+    optimizer: Any
+    penalty: Any
+    freeze: Patterns
+    trainable: Patterns | None
+    average: float | None
+    augment: Augment | None
+    precision: str | None
+    accumulate: int
+    backprop: Backprop | None
+
+    def __post_init__(self) -> None:
+        require_count("fit", accumulate=self.accumulate)
+        if self.precision not in (None, "bfloat16"):
+            raise ValueError(
+                f'fit: precision must be "bfloat16" or None, got {self.precision!r}. '
+                "Float64 follows jax_enable_x64"
+            )
+        if self.average is not None and not (isinstance(self.average, Real) and 0 < float(self.average) < 1):
+            raise ValueError(
+                f"fit: average must be a decay between 0 and 1, such as 0.99; got {self.average!r}"
+            )
+
+
+@dataclass
+class LoopOptions:
+    """When training stops, and who hears of it meanwhile."""
+
+    epochs: int | None
+    patience: int | None
+    tolerance: float | None
+    monitor: str | tuple[str, str] | None
+    max_time: float | None
+    callbacks: Sequence[Any]
+    checkpoint: FilePath | None
+    progress: bool
+
+    def __post_init__(self) -> None:
+        _require_counts(epochs=self.epochs, patience=self.patience)
+        for name in "tolerance", "max_time":
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Real) and float(value) >= 0):
+                raise ValueError(f"fit: {name} must be a number, 0 or more; got {value!r}")
+        if self.tolerance is not None and self.patience is None:
+            self.patience = _PATIENCE_FOR_TOLERANCE
+        single = callable(self.callbacks) or isinstance(self.callbacks, Every)
+        given: Any = [self.callbacks] if single else self.callbacks
+        self.callbacks = [c if isinstance(c, Every) else Every(c, epochs=1) for c in given]
+
+
+def _require_counts(**values: Any) -> None:
+    require_count("fit", **{name: value for name, value in values.items() if value is not None})
 
 
 def require_seed(seed: Any) -> None:

@@ -1,26 +1,41 @@
 """Examples for training and evaluation, checked against the network and its losses."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxnet.core import walk
 from jaxnet.core.arrays import spec
-from jaxnet.core.errors import DataError, suggest
+from jaxnet.core.config import is_sealed
+from jaxnet.core.context import LAST_STEP, Context, Scoring
+from jaxnet.core.errors import DataError, ShapeError, suggest
 from jaxnet.core.layer import Layer, Params, State
+from jaxnet.core.operations import Reach
 from jaxnet.core.paths import Tree
-from jaxnet.gradients.objective import Batch, Objective
+from jaxnet.core.targets import is_distribution
+from jaxnet.gradients.objective import Batch, Objective, weight_scale
 from jaxnet.gradients.terms import Term
-from jaxnet.losses.base import unscaled
-from jaxnet.runtime.chunks import chunks
+from jaxnet.losses.base import rise_around_targets, unscaled
+from jaxnet.metrics.examples import OfClasses
+from jaxnet.runtime.chunks import exact_spans, spans, take
 from jaxnet.runtime.cost import row_cost
-from jaxnet.runtime.inputs import as_arrays, check_numbers, checked_inputs, count_rows, labelled, refuse
+from jaxnet.runtime.frames import Columns
+from jaxnet.runtime.inputs import (
+    as_arrays,
+    blocks,
+    check_numbers,
+    checked_inputs,
+    count_rows,
+    labelled,
+    refuse,
+)
 from jaxnet.runtime.model import Model
-from jaxnet.training.data import class_weights
-from jaxnet.training.data.class_weights import ClassWeight
+from jaxnet.runtime.programs import Program, Recent, remembered, shapes
+from jaxnet.training.data import weights
+from jaxnet.training.data.weights import ClassWeight
 
 
 @dataclass(frozen=True)
@@ -30,22 +45,20 @@ class Examples:
     Attributes:
         real: for each term, which of its values stem from real positions, or None if all do.
         labels: the class of each row, if there is one, for splitting.
-        class_weight: the weights of classes by output, with "balanced" worked out.
     """
 
     batch: Batch
     real: list[np.ndarray | None]
     labels: np.ndarray | None
-    class_weight: dict[str, dict[Any, float]]
 
     def __len__(self) -> int:
-        return len(jax.tree.leaves(self.batch.x)[0])
+        return rows_of(self.batch)
 
-    def mean_weights(self, terms: tuple[Term, ...], rows: np.ndarray) -> np.ndarray | None:
+    def mean_weights(self, terms: tuple[Term, ...], rows: np.ndarray | slice) -> np.ndarray | None:
         """Each term's mean sample weight over the real positions of these rows."""
         if self.batch.sample_weight is None:
             return None
-        means = []
+        means, rows = [], slice(None) if is_ragged(self.batch) else rows
         for term, real in zip(terms, self.real, strict=True):
             weight = term.weights(self.batch.sample_weight)
             if weight is not None and real is not None:
@@ -55,105 +68,203 @@ class Examples:
             means.append(1 if weight is None else weight.mean(dtype=float))
         return np.array(means, jax.dtypes.canonicalize_dtype(float))
 
-
-def is_stream(x: Any, y: Any) -> bool:
-    """Whether `x` is a source of batches. Arrays come with `y`."""
-    if y is None and (hasattr(x, "shape") or isinstance(x, Mapping) or not (callable(x) or _iterable(x))):
-        raise TypeError(
-            "y is missing. Pass targets (x itself, for an autoencoder), or a source of (x, y) batches"
-        )
-    return y is None
-
-
-def _iterable(x: Any) -> bool:
-    return hasattr(x, "__iter__") or hasattr(x, "__getitem__")
+    def require_weight(
+        self, terms: tuple[Term, ...], name: str, rows: np.ndarray | slice = slice(None)
+    ) -> None:
+        """Refuse data in which nothing counts."""
+        empty = any(real is not None and not real[rows].any() for real in self.real)
+        means = None if empty else self.mean_weights(terms, rows)
+        if empty or (means is not None and not means.all()):
+            raise DataError(f"nothing in the {name} counts: every weight is 0 or every position is padding")
 
 
-def read_batch(net: Layer, given: Any, prefix: str = "") -> Batch:
-    """NumPy arrays of equal length, with inputs that the network can take. Targets are checked later."""
-    if isinstance(given, Mapping) and {"x", "y"} <= given.keys() <= set(Batch._fields):
-        given = Batch(**given)
-    if not isinstance(given, tuple | list) or not 2 <= len(given) <= len(Batch._fields):
+def rows_of(batch: Batch) -> int:
+    return len(jax.tree.leaves(batch)[0])
+
+
+def is_ragged(batch: Batch) -> bool:
+    """Whether the arrays differ in their rows, as a graph's nodes and edges do."""
+    return len({leaf.shape[0] for leaf in jax.tree.leaves(batch)}) > 1
+
+
+def as_batch(given: Any, targets: bool, prefix: str = "") -> Batch:
+    """Any of the forms that users give a batch in. Where no loss needs `targets`, inputs alone will do."""
+    if isinstance(given, Mapping) and {"x", *["y"][:targets]} <= given.keys() <= set(Batch._fields):
+        return Batch(**given)
+    if isinstance(given, tuple | list) and 1 + targets <= len(given) <= len(Batch._fields):
+        return Batch(*given)
+    if targets:
         raise DataError(f"{prefix}data must be a pair (x, y) or a jn.Batch, got {type(given).__name__}")
-    given = Batch(*given)
-    x, mask = checked_inputs(net, given.x, given.mask, f"{prefix}x")
-    y, weights = as_arrays(given.y, f"{prefix}y"), given.sample_weight
-    if weights is not None:
-        weights = as_arrays(weights, f"{prefix}sample_weight")
-    count_rows(**{f"{prefix}x": x, f"{prefix}y": y, f"{prefix}sample_weight": weights})
-    for name, weight in labelled(weights, f"{prefix}sample_weight").items():
-        check_numbers(weight, name)
-        refuse(weight, name, lambda w: w < 0, "weights cannot be negative")
-    return Batch(x, y, weights, mask)
+    return Batch(given)
 
 
-def examine(
-    objective: Objective, model: Model, batch: Batch, class_weight: ClassWeight = None, prefix: str = ""
-) -> Examples:
-    """Check every target that counts, and apply class weights."""
-    terms = objective.terms
-    outputs, values = _shapes.eval_shape(objective, model.params, model.state, spec(batch))
-    real = _real_positions(objective, model, batch)
-    if isinstance(batch.sample_weight, dict):
-        _require_outputs("sample_weight", batch.sample_weight, terms)
-    wanted = class_weights.by_output(class_weight, [term.output for term in terms])
-    _require_outputs("class_weight", wanted, terms)
-    weights, resolved, row_labels = {}, {}, None
-    for term, output, value, counted in zip(terms, outputs, values, real, strict=True):
-        weight, y = term.weights(batch.sample_weight), term.part(batch.y)
-        if weight is not None:
-            counted = weight != 0 if counted is None else _over(weight != 0, value.shape) & counted
-        name = f"{prefix}y['{term.output}']" if term.output else f"{prefix}y"
-        labels = _checked_labels(term, y, name, output, counted)
-        if term.output in wanted:
-            if labels is None:
-                raise ValueError(
-                    f"class_weight needs one class for each example, which {name} and its loss do not give"
-                )
-            seen = labels if counted is None else labels[_over(counted, labels.shape)]
-            resolved[term.output] = class_weights.table(
-                wanted[term.output], seen, unscaled(term.loss).classes(output.shape)
-            )
-            by_class = class_weights.look_up(resolved[term.output], labels)
-            weight = by_class if weight is None else _over(weight, by_class.shape) * by_class
-        if weight is not None:
-            weights[term.output] = weight.astype(jax.dtypes.canonicalize_dtype(float), copy=False)
-        if row_labels is None and labels is not None and labels.ndim == 1:
-            row_labels = labels
-    return Examples(batch._replace(sample_weight=weights or None), real, row_labels, resolved)
-
-
-def require_weight(objective: Objective, examples: Examples, rows: np.ndarray, name: str) -> None:
-    """Refuse data in which nothing counts."""
-    empty = any(real is not None and not real[rows].any() for real in examples.real)
-    means = None if empty else examples.mean_weights(objective.terms, rows)
-    if empty or (means is not None and not means.all()):
-        raise DataError(f"nothing in the {name} counts: every weight is 0 or every position is padding")
-
-
-@partial(jax.jit, static_argnums=0)
-def _shapes(objective: Objective, params: Params, state: State, batch: Batch) -> Tree:
-    scored = objective.scored(objective.run(params, state, batch, False), batch, None)
-    return [s.outputs for s in scored], [s.values[0] for s in scored]
-
-
-@partial(jax.jit, static_argnums=0)
-def _real(objective: Objective, params: Params, state: State, batch: Batch) -> list[Any]:
-    done = objective.run(params, state, batch, False)  # only its masks are computed
-    scored = objective.scored(done, batch, None)
-    return [term.real(done.mask, s.values[0]) for term, s in zip(objective.terms, scored, strict=True)]
-
-
-def _real_positions(objective: Objective, model: Model, batch: Batch) -> list[np.ndarray | None]:
-    if batch.mask is None:
-        return [None] * len(objective.terms)
-    parts = [
-        jax.tree.map(
-            lambda real, rows=rows: np.asarray(real)[:rows], _real(objective, model.params, model.state, part)
+def read_batch(net: Layer, given: Batch, prefix: str = "", columns: Columns = ()) -> Batch:
+    """NumPy arrays, with inputs that the network can take. Targets are checked by an `Examiner`."""
+    x, mask = checked_inputs(net, given.x, given.mask, f"{prefix}x", columns)
+    y, weight = (
+        None if data is None else as_arrays(data, prefix + name, columns)
+        for name, data in (("y", given.y), ("sample_weight", given.sample_weight))
+    )
+    batch = Batch(x, y, weight, mask)
+    if not walk.may_mix_rows(net):
+        _require_equal_rows(batch, prefix)
+    for name, array in labelled(weight, f"{prefix}sample_weight").items():
+        refuse(
+            array, name, lambda w: ~np.isfinite(w), "values must be finite. Drop the row or fill the value in"
         )
-        for part, rows in chunks(batch, row_cost(model.net, model.params, model.state, batch.x))
+        refuse(array, name, lambda w: w < 0, "weights cannot be negative")
+    return batch
+
+
+def _require_equal_rows(batch: Batch, prefix: str) -> None:
+    count_rows(**{prefix + name: part for name, part in batch._asdict().items()})
+
+
+class Examiner:
+    """Checks every target that counts and applies class weights, for one objective and any number of batches.
+
+    The first batch settles what all share: "balanced" class weights, and how metrics read the outputs.
+    """
+
+    def __init__(self, objective: Objective, model: Model, class_weight: ClassWeight = None) -> None:
+        self.objective, (self._params, self._state) = objective, spec((model.params, model.state))
+        self.class_weight = dict(weights.by_output(class_weight, [term.output for term in objective.terms]))
+        _require_outputs("class_weight", self.class_weight, objective.terms)
+        self._seen, self._real, self._first = Recent(64), Program(_real, objective), True
+        self._scales: dict[str, float] = {}
+
+    def examine(self, batch: Batch, prefix: str = "", own_scale: bool = True) -> Examples:
+        """Args:
+        own_scale: whether the weights stand by themselves, and not beside those of earlier batches.
+        """
+        terms, by_output, row_labels = self.objective.terms, {}, None
+        if isinstance(batch.sample_weight, dict):
+            _require_outputs("sample_weight", batch.sample_weight, terms)
+        found = self._seen.get(shapes(batch), lambda: self._shapes(batch, prefix))
+        real = self._real_positions(batch)
+        for name, array in labelled(None if terms else batch.y, f"{prefix}y").items():
+            check_numbers(array, name)
+        for term, (output, value), counted in zip(terms, found, real, strict=True):
+            weight, y = term.weights(batch.sample_weight), term.targets(batch.y)
+            if weight is not None:
+                counted = weight != 0 if counted is None else _over(weight != 0, value.shape) & counted
+            name = f"{prefix}y['{term.output}']" if term.output else f"{prefix}y"
+            labels = _checked_labels(term, y, name, output, counted)
+            if term.output in self.class_weight:
+                by_class = self._class_weights(term, labels, counted, name, output)
+                weight = by_class if weight is None else _over(weight, by_class.shape) * by_class
+            if weight is not None:
+                if own_scale or term.output not in self._scales:
+                    self._scales[term.output] = weight_scale(weight)
+                weight = weight * self._scales[term.output]
+                by_output[term.output] = weight.astype(jax.dtypes.canonicalize_dtype(float), copy=False)
+            if row_labels is None and labels is not None and labels.ndim == 1:
+                row_labels = labels
+            if self._first:
+                self._read_classes(term, y, output, counted)
+        self._first = False
+        weight = by_output.get("", by_output or None) if terms else batch.sample_weight
+        return Examples(batch._replace(sample_weight=weight), real, row_labels)
+
+    def _shapes(self, batch: Batch, prefix: str) -> list[tuple[Tree, Any]]:
+        """Those of each term's outputs and values."""
+        if not is_ragged(batch):
+            _require_equal_rows(batch, prefix)
+        try:
+            found = _shapes(self.objective, self._params, self._state, spec(batch))
+        except ShapeError as error:
+            if not error.path:
+                _require_equal_rows(batch, prefix)
+            raise
+        if is_ragged(batch) and self.objective.terms:
+            calls = self.objective.calls(self._params, self._state, spec(batch), train=False)
+            if not any(call.reach([2]) == Reach.ALL for call in calls):
+                _require_equal_rows(batch, prefix)
+        return found
+
+    def _real_positions(self, batch: Batch) -> list[np.ndarray | None]:
+        if batch.mask is None or not self.objective.terms:
+            return [None] * len(self.objective.terms)
+        # Only the masks are computed, so the weights need not exist.
+        cost, rows = row_cost(self.objective.net, self._params, self._state, batch.x), rows_of(batch)
+        pieces = exact_spans(rows, None) if walk.may_mix_rows(self.objective.net) else spans(rows, cost)
+        parts = [
+            jax.tree.map(
+                lambda real, span=span: np.asarray(real)[: span.real if span.size != rows else None],
+                self._real(
+                    _Shapes((self._params, self._state)),
+                    batch if span.size == rows else take(batch, span.rows),
+                ),
+            )
+            for span in pieces
+        ]
+        return jax.tree.map(lambda *real: np.concatenate(real), *parts)
+
+    def _class_weights(self, term: Term, labels: Any, counted: Any, name: str, output: Any) -> np.ndarray:
+        if labels is None:
+            raise ValueError(
+                f"class_weight needs one class for each example, which {name} and its loss do not give"
+            )
+        seen = labels if counted is None else labels[_over(counted, labels.shape)]
+        table = weights.table(self.class_weight[term.output], seen, unscaled(term.loss).classes(output.shape))
+        self.class_weight[term.output] = table
+        return weights.look_up(table, labels)
+
+    def _read_classes(self, term: Term, y: Tree, output: Any, counted: np.ndarray | None) -> None:
+        """Tell metrics if the targets hold several labels a row, which a user's own loss cannot say."""
+        readers = [m.function for m in (*term.metrics, *term.overall) if isinstance(m.function, OfClasses)]
+        if not (readers and isinstance(y, np.ndarray) and hasattr(output, "shape")):
+            return
+        single = output.ndim == 1 or output.shape[-1] == 1
+        if not single:
+            lines_up = counted is not None and counted.shape == y.shape[:-1]
+            plain = (is_distribution(y[rows]) | (~counted[rows] if lines_up else False) for rows in blocks(y))  # pyright: ignore
+            if y.shape != output.shape or all(rows.all() for rows in plain):
+                return
+        threshold = readers[0].threshold
+        if threshold is None and not is_sealed(term.loss):
+            sample = np.resize(np.float32([0, 1]), (4, *output.shape[1:]))
+            threshold = 0.5 if rise_around_targets(term.loss, sample, 0.25, y.shape[1:]) else 0.0
+        told = term.with_classes(independent=True, threshold=threshold)
+        terms = tuple(told if other.output == term.output else other for other in self.objective.terms)
+        self.objective = replace(self.objective, terms=terms)
+
+
+@remembered
+def _shapes(objective: Objective, params: Params, state: State, batch: Batch) -> list[tuple[Tree, Any]]:
+    def scored(params: Params, state: State, batch: Batch) -> list[tuple[Tree, Any]]:
+        return [
+            (s.pair.outputs, s.values["loss"])
+            for s in objective.evaluated(params, state, batch, None, jax.random.key(0))[1]
+        ]
+
+    return jax.eval_shape(scored, params, state, batch) if objective.terms else []
+
+
+@jax.tree_util.register_static
+class _Shapes:
+    """The shapes of arrays, as an argument that holds no array."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree, self._key = tree, shapes(tree)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Shapes) and other._key == self._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+def _real(objective: Objective, arrays: _Shapes, batch: Batch) -> list[Any]:
+    params, state = jax.tree.map(lambda s: jax.numpy.zeros(s.shape, s.dtype), arrays.tree)
+    done = objective.net.run(
+        params, state, batch.x, Context(False, jax.random.key(0), batch.mask, scoring=Scoring())
+    )
+    scored = objective.scored(done, batch, None, LAST_STEP)
+    return [
+        term.real(s.pair, s.values["loss"], LAST_STEP)
+        for term, s in zip(objective.terms, scored, strict=True)
     ]
-    return jax.tree.map(lambda *real: np.concatenate(real), *parts)
 
 
 def _checked_labels(

@@ -1,22 +1,36 @@
-"""What makes two training runs the same, in a form that outlives the process and the JAX version."""
+"""What makes two training runs the same, in a form that outlives the process.
+
+Code is compared by the fingerprints that also decide on reusing a compiled program. Those change with the
+libraries' versions, so across an upgrade functions are compared by name, and optimisers by their updates.
+"""
 
 import dataclasses
+import logging
 import re
 from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
-from jaxnet.core import paths, walk
+from jaxnet.core import paths, traces, walk
+from jaxnet.core.arrays import float_type, on_host
+from jaxnet.core.config import spelling
 from jaxnet.core.layer import Params, unwrap
 from jaxnet.core.paths import Tree
+from jaxnet.runtime.device import on_cpu
 from jaxnet.runtime.inputs import checksum, labelled
-from jaxnet.runtime.model import Model
 from jaxnet.training.data.examples import Examples
-from jaxnet.training.group import Group
-from jaxnet.training.step.step import Step
+from jaxnet.training.options import LoopOptions, StepOptions
+from jaxnet.training.prepare import Member, given_model
+from jaxnet.training.step import optimizers
+from jaxnet.training.step.recipe import Recipe
+from jaxnet.training.step.step import GradientStep, optimizer_call
+from jaxnet.training.trainer import Trainer
 
 _OPTIONS = (
     "loss",
@@ -30,55 +44,122 @@ _OPTIONS = (
     "precision",
     "accumulate",
 )
+_LATER_OPTIONS = "trainable", "average", "monitor"
 _PROBE_STEPS = np.unique(np.geomspace(1, 1e7, 48).astype(np.int32)) - 1
 
 
-def identify(group: Group) -> dict[str, Any]:
+class Identity:
     """Descriptions by name. Each is text, but for the optimiser's: an array to compare approximately."""
-    plan, data, first = group.plan, group.plan.data, group.members[0]
-    found: dict[str, Any] = {
-        "the choice of seed and settings": _text([member.settings for member in group.members])
-    }
-    for path, node in walk.nodes(first.net):
-        layer = unwrap(node.layer)
-        found[f"the network's node '{path}'"] = f"{_wiring(layer)} on {node.inputs}" + (
-            f" sharing {node.shares}" if node.shares else ""
-        )
-    found["the network"] = _wiring(unwrap(first.net))
-    arrays = {"": data.examples.batch} | (
-        {"validation ": data.held.batch} if isinstance(data.held, Examples) else {}
-    )
-    for prefix, batch in arrays.items():
-        for field, tree in batch._asdict().items():
-            for name, array in labelled(tree, f"the data in {prefix}{field}").items():
-                # A source may shuffle, so its first batch tells nothing but the kind of rows.
-                found[name] = f"batches of {array.dtype}" if data.stream and not prefix else _digest(array)
-    if isinstance(first.start, Model):
-        sums = np.array([checksum(np.asarray(leaf)) for leaf in jax.tree.leaves(first.start)], np.uint32)
-        found["the model to start from"] = f"one with checksum {checksum(sums):08x}"
-    found["bootstrap"] = _text(first.resampled)
-    found["validation"] = _text(plan.options.fraction or plan.validates)
-    found["penalty"] = _text(plan.step.objective.penalty)
-    found["the shapes of the parameters"] = _text(
-        {path: leaf.shape for path, leaf in paths.flatten(data.model.params).items()}
-    )
-    found |= {name: _text(getattr(plan.options, name)) for name in _OPTIONS}
-    return found | {"the optimizer": _behaviour(plan.step, data.model.params)}
+
+    def __init__(self, trainer: Trainer, members: list[Member], step: StepOptions, loop: LoopOptions) -> None:
+        data, first = trainer.data, members[0]
+        options, net = vars(data.options) | vars(step) | vars(loop), first.net(trainer.shapes)
+        found: dict[str, Any] = {
+            "the choice of seed and settings": _text([member.settings for member in members])
+        }
+        for path, node in walk.nodes(net):
+            sharing = f" sharing {node.shares}" if node.shares else ""
+            found[f"the network's node '{path}'"] = f"{_wiring(unwrap(node.layer))} on {node.inputs}{sharing}"
+        found["the network"] = _wiring(unwrap(net))
+        for prefix, examples in ("", data.examples), ("validation ", data.held):
+            for field, tree in examples.batch._asdict().items() if isinstance(examples, Examples) else ():
+                tree = {"": tree} if field == "sample_weight" and isinstance(tree, np.ndarray) else tree
+                for name, array in labelled(tree, f"the data in {prefix}{field}").items():
+                    # A source may shuffle, so its first batch tells nothing but the kind of rows.
+                    found[name] = (
+                        f"batches of {array.dtype}" if data.source.streams and not prefix else _digest(array)
+                    )
+        if model := given_model(first.start):
+            found["the model to start from"] = f"one with checksum {_checksum(model):08x}"
+        found["bootstrap"] = _text(first.resampled)
+        found["validation"] = _text(data.options.fraction or trainer.validates)
+        found["penalty"] = _text(trainer.step.objective.penalty)
+        shapes = {path: leaf.shape for path, leaf in paths.flatten(trainer.shapes.params).items()}
+        found["the shapes of the parameters"] = _text(shapes)
+        found |= {name: _text(options[name]) for name in _OPTIONS}
+        found |= {name: _text(options[name]) for name in _LATER_OPTIONS if options[name] is not None}
+        # The first release did not record these.
+        self._more = {
+            "the split into training and validation rows": hex(
+                _checksum([(m.rows, m.held_rows) for m in members])
+            ),
+            "class_weight": _text(
+                {name: sorted(table.items()) for name, table in data.examiner.class_weight.items()}
+            ),
+            "the run to go on from": _text([member.earlier.steps for member in members]),
+        }
+        steps = [trainer.code.at(member.varied) for member in members]
+        self._code = {
+            "what the settings make": traces.fingerprint(
+                repr([spelling(_design(s), rough=True) for s in steps])
+            )
+        }
+        if isinstance(step := trainer.step, GradientStep):  # pyright: ignore
+            optimizer = step.optimizer
+            if isinstance(optimizer, Recipe):
+                optimizer = optimizer.build(trainer.epochs * data.steps_per_epoch(first.rows))
+            found["the optimizer"] = _behaviour(optimizer, trainer.shapes.params)
+            self._code["the optimizer"] = optimizer_call(optimizer, trainer.shapes.params).fingerprint()
+        self._found = found
+
+    def saved(self, trainer: Trainer) -> dict[str, Any]:
+        return self._found | {
+            "more": self._more,
+            "code": trainer.fingerprints | self._code,
+            "tracer": _tracer(),
+        }
+
+    def differences(self, saved: dict[str, Any], trainer: Trainer) -> list[str]:
+        more, code, tracer = (saved.pop(name, {}) for name in ("more", "code", "tracer"))
+        found, now, saved = [], self._found | (self._more if more else {}), saved | more
+        for name in now | saved:
+            old, new = saved.get(name, "absent"), now.get(name, "absent")
+            if not isinstance(old, str) or not isinstance(new, str):
+                if np.shape(old) != np.shape(new) or not np.allclose(
+                    old, new, rtol=1e-3, atol=0, equal_nan=True
+                ):
+                    found.append(
+                        f"{name} makes other updates (a schedule that spans `epochs`, as the default does, "
+                        "changes with it)"
+                    )
+            elif old != new:
+                found.append(f"{name} was {old:.200} and is now {new:.200}")
+        now = trainer.fingerprints | self._code
+        if tracer == _tracer():
+            found += [
+                f"{name} computes something else now"
+                for name in now | code
+                if now.get(name) != code.get(name)
+            ]
+        elif trainer.calls and not found:
+            logging.getLogger("jaxnet").warning(
+                "The checkpoint is from other library versions, so your functions were compared by name."
+            )
+        return found
+
+    def number(self, trainer: Trainer) -> int:
+        """One that processes can compare."""
+        return checksum(np.frombuffer(repr(self.saved(trainer)).encode(), np.uint8))
 
 
-def differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    found = []
-    for name in now | saved:
-        old, new = saved.get(name, "absent"), now.get(name, "absent")
-        if isinstance(old, np.ndarray):
-            if old.shape != new.shape or not np.allclose(old, new, rtol=1e-3, atol=0, equal_nan=True):
-                found.append(
-                    f"{name} makes other updates (a schedule that spans `epochs`, as the default does, "
-                    "changes with it)"
-                )
-        elif old != new:
-            found.append(f"{name} was {old:.200} and is now {new:.200}")
-    return found
+def _design(step: Any) -> Any:
+    """What a grid's functions make."""
+    return (
+        (step.objective.net, step.objective.penalty, step.optimizer)
+        if isinstance(step, GradientStep)
+        else None
+    )
+
+
+@cache
+def _source() -> int:
+    files = sorted(Path(__file__).parents[2].rglob("*.py"))
+    return checksum(np.frombuffer(b"".join(file.read_bytes() for file in files), np.uint8))
+
+
+def _tracer() -> str:
+    """All that a fingerprint depends on, beside the user's code."""
+    return str((jax.__version__, optax.__version__, _source(), on_cpu(), jax.default_matmul_precision.value))
 
 
 def _wiring(layer: Any) -> str:
@@ -88,8 +169,8 @@ def _wiring(layer: Any) -> str:
 def _text(value: Any) -> str:
     """A description without memory addresses. Defaults are left out, so that new options do not change it."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        given = [(f.name, getattr(value, f.name), f.default) for f in dataclasses.fields(value)]
-        shown = ", ".join(f"{name}={_text(item)}" for name, item, default in given if item != default)
+        given = [(f.name, getattr(value, f.name), f.default) for f in dataclasses.fields(value) if f.compare]
+        shown = ", ".join(f"{name}={_text(item)}" for name, item, default in given if np.any(item != default))
         return f"{type(value).__name__}({shown})"
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key}: {_text(item)}" for key, item in value.items()) + "}"
@@ -98,38 +179,37 @@ def _text(value: Any) -> str:
     return getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", str(value))
 
 
+def _checksum(tree: Tree) -> int:
+    return checksum(np.array([checksum(on_host(leaf)) for leaf in jax.tree.leaves(tree)] or [0], np.uint32))
+
+
 def _digest(array: np.ndarray) -> str:
     return f"{array.dtype}{list(array.shape)} with checksum {checksum(array):08x}"
 
 
-def _behaviour(step: Step, params: Params) -> np.ndarray:
+def _behaviour(optimizer: optax.GradientTransformation, params: Params) -> np.ndarray:
     """The sizes of the updates that the optimiser makes for fixed gradients, early and late in a run."""
+    shapes = jax.tree.map(lambda p: jax.ShapeDtypeStruct(tuple(min(n, 4) for n in p.shape), p.dtype), params)
 
-    def probe(shapes: Tree) -> jax.Array:
-        def pattern(shift: Any) -> Params:
-            return jax.tree.map(
-                lambda p: jnp.sin(jnp.arange(p.size, dtype=p.dtype) + shift).reshape(p.shape), shapes
-            )
+    def pattern(shift: Any) -> Params:
+        return jax.tree.map(
+            lambda p: jnp.sin(jnp.arange(p.size, dtype=p.dtype) + shift).reshape(p.shape), shapes
+        )
 
-        def update(optimizer: Tree, probe: Tree) -> tuple[Tree, jax.Array]:
-            count, index = probe
-            # Optimisers keep their step counts under this name; gradients range from small to clipped.
-            optimizer = jax.tree.map_with_path(
-                lambda keys, leaf: (
-                    jnp.full_like(leaf, count) if paths.name_of(keys[-1:]) == "count" else leaf
-                ),
-                optimizer,
-            )
-            grads = jax.tree.map(lambda g: g * 100.0 ** (index % 4 - 2), pattern(index))
-            weights = jax.tree.map(lambda p: p * 1e4 * (index % 3 == 0), pattern(0))  # so that decay shows
-            updates, optimizer = step.updates(
-                weights, optimizer, grads, jnp.ones(()), lambda p: jax.tree.leaves(p)[0].sum()
-            )
-            return optimizer, jnp.stack([jnp.abs(u).mean() for u in jax.tree.leaves(updates)])
+    def update(state: Tree, probe: Tree) -> tuple[Tree, jax.Array]:
+        count, index = probe
+        # Optimisers keep their step counts under this name; gradients range from small to clipped.
+        state = jax.tree.map_with_path(
+            lambda keys, leaf: jnp.full_like(leaf, count) if paths.name_of(keys[-1:]) == "count" else leaf,
+            state,
+        )
+        grads = jax.tree.map(lambda g: (g * 100.0 ** (index % 4 - 2)).astype(g.dtype), pattern(index))
+        weights = jax.tree.map(lambda p: p * 1e4 * (index % 3 == 0), pattern(0))  # so that decay shows
+        loss = jnp.ones((), float_type(jax.tree.leaves(grads)[0]))
+        updates, state = optimizers.update(
+            optimizer, grads, state, weights, loss, lambda p: jax.tree.leaves(p)[0].sum()
+        )
+        return state, jnp.stack([jnp.abs(u).mean() for u in jax.tree.leaves(updates)])
 
-        return jax.lax.scan(
-            update, step.optimizer.init(pattern(0)), (_PROBE_STEPS, np.arange(len(_PROBE_STEPS)))
-        )[1]
-
-    small = jax.tree.map(lambda p: jax.ShapeDtypeStruct(tuple(min(n, 4) for n in p.shape), p.dtype), params)
-    return np.asarray(jax.jit(lambda: probe(small))())
+    probes = _PROBE_STEPS, np.arange(len(_PROBE_STEPS))
+    return np.asarray(jax.jit(lambda: jax.lax.scan(update, optimizer.init(pattern(0)), probes)[1])())

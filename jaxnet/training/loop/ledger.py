@@ -1,19 +1,17 @@
 """The record of a group's training, and early stopping. Neither depends on how steps fall into chunks."""
 
-import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 
-from jaxnet.core.layer import Params, State
-from jaxnet.gradients.objective import Objective
+from jaxnet.gradients.objective import Totals
+from jaxnet.training.loop.monitor import Monitor
 from jaxnet.training.run import Reason
+from jaxnet.training.step.carry import Weights
 
-Weights = tuple[Params, State]
-Curves = Float[np.ndarray, "members epochs"]
+Curves = dict[str, Float[np.ndarray, "members epochs"]]
 
 
 class Ending(NamedTuple):
@@ -24,106 +22,112 @@ class Ending(NamedTuple):
     steps: int
 
 
-@dataclass(frozen=True)
 class Ledger:
-    """Never changed in place, so that an interruption at any moment leaves a consistent one.
+    """Adding to it takes time in proportion to what is added, however long the run has been.
 
     Attributes:
-        ends: the step at which each epoch ended.
         pending: the totals of each step of the unfinished epoch.
         kept: for each member, the weights to return, if not the latest.
+        best_epochs: each member's so far.
     """
 
-    step: int
-    ends: Int[np.ndarray, " epochs"]
-    pending: Float[np.ndarray, "members steps columns"]
-    history: dict[str, Curves]
-    kept: list[Weights | None]
-    endings: list[Ending | None]
-
-    @staticmethod
-    def empty(members: int, objective: Objective, validates: bool) -> "Ledger":
-        totals = np.zeros((members, 0, objective.columns + (objective.penalty is not None)))
-        history = _means(objective, totals, np.zeros(0), totals if validates else None)
-        return Ledger(0, np.zeros(0, int), totals, history, [None] * members, [None] * members)
+    def __init__(self, members: int, monitor: Monitor, patience: int | None, tolerance: float | None) -> None:
+        self.monitor, self.patience, self.tolerance = monitor, patience, tolerance or 0
+        self.step = self.epochs = 0
+        self.pending: Totals = {}
+        self.kept: list[Weights | None] = [None] * members
+        self.endings: list[Ending | None] = [None] * members
+        self.best_epochs, self._improved = np.zeros((2, members), int)
+        self._best = np.full(members, np.inf)
+        self._ends, self._history = np.zeros(0, int), {"loss": np.zeros((members, 0))}
 
     @property
-    def epochs(self) -> int:
-        return len(self.ends)
+    def history(self) -> Curves:
+        return {name: values[:, : self.epochs] for name, values in self._history.items()}
+
+    @property
+    def ends(self) -> np.ndarray:
+        """The step at which each epoch ended."""
+        return self._ends[: self.epochs]
+
+    @property
+    def in_epoch(self) -> int:
+        """The steps of the unfinished epoch."""
+        return self.step - int(self.ends[-1] if self.epochs else 0)
 
     @property
     def active(self) -> list[int]:
         return [member for member, ending in enumerate(self.endings) if ending is None]
 
-    def extended(
-        self, objective: Objective, totals: np.ndarray, ends: np.ndarray, validation: np.ndarray | None
-    ) -> "Ledger":
-        """The ledger after steps with these totals, of which those counted in `ends` finish epochs."""
-        pending, history = np.concatenate([self.pending, totals], axis=1), self.history
-        if len(ends):
-            cuts = np.append(0, ends + self.pending.shape[1])
-            sums = np.add.reduceat(pending[:, : cuts[-1]], cuts[:-1], axis=1)
-            new = _means(objective, sums, np.diff(cuts), validation)
-            history = {name: np.concatenate([values, new[name]], axis=1) for name, values in history.items()}
-            pending = pending[:, cuts[-1] :]
-        ends = np.append(self.ends, self.step + ends)
-        return dataclasses.replace(
-            self, step=self.step + totals.shape[1], ends=ends, pending=pending, history=history
-        )
-
-    def judged(
-        self, since: int, patience: int, tolerance: float, weights_at: Callable[[int, int], Weights]
-    ) -> "Ledger":
-        """The ledger with early stopping applied to the epochs from `since` on.
+    def add_steps(
+        self,
+        totals: Totals,
+        ends: np.ndarray,
+        means: Callable[[Totals], Curves],
+        scores: Curves,
+        weights_at: Callable[[int, int], Weights],
+    ) -> None:
+        """Add steps with these totals, of which those counted in `ends` finish epochs with these `scores`.
 
         Args:
-            weights_at: gives a member's weights at the end of one of those epochs, counted from `since`.
+            weights_at: gives a member's weights at the end of one of those epochs.
         """
-        watched, kept, endings = scores(self.history), list(self.kept), list(self.endings)
-        exhausted = _out_of_patience(watched, patience, tolerance)
+        steps = next(iter(totals.values())).shape[1]
+        pending = {n: np.hstack([self.pending.get(n, v[:, :0]), v], dtype=float) for n, v in totals.items()}
+        if len(ends):
+            cuts = np.append(0, ends + self.in_epoch)
+            with np.errstate(all="ignore"):
+                new = means(
+                    {n: np.add.reduceat(v[:, : cuts[-1]], cuts[:-1], axis=1) for n, v in pending.items()}
+                )
+            self.add_epochs(new | scores, self.step + ends, weights_at)
+            pending = {name: values[:, cuts[-1] :] for name, values in pending.items()}
+        self.step, self.pending = self.step + steps, pending
+
+    def add_epochs(
+        self, new: Curves, ends: np.ndarray, weights_at: Callable[[int, int], Weights] | None
+    ) -> None:
+        """Without `weights_at` no member is stopped: the epochs come from a checkpoint."""
+        scores, before = self.monitor.scores(new), self.epochs
+        self._ends = _appended(self._ends, before, ends)
+        self._history = {
+            n: _appended(self._history[n] if before else v[:, :0], before, v) for n, v in new.items()
+        }
+        self.epochs = before + len(ends)
+        epochs = before + np.arange(len(ends))
+        best = np.minimum.accumulate(np.hstack([self._best[:, None], scores]), axis=1)
+
+        def latest(happens: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+            return np.maximum.accumulate(np.where(happens, epochs, earlier[:, None]), axis=1)
+
+        best_epochs = latest(scores < best[:, :-1], self.best_epochs)
+        improved = latest(scores < best[:, :-1] - self.tolerance, self._improved)
+        self._best, self.best_epochs, self._improved = best[:, -1], best_epochs[:, -1], improved[:, -1]
+        if not self.patience or weights_at is None:
+            return
+        exhausted = epochs - improved >= self.patience
         for member in self.active:
             stops = exhausted[member].any()
-            last = int(exhausted[member].argmax()) if stops else self.epochs - 1
+            last = int(exhausted[member].argmax()) if stops else len(ends) - 1
             if stops:
-                endings[member] = Ending("patience", last + 1, int(self.ends[last]))
-            # The training loss is a mean over changing weights, so it cannot pick out one epoch's.
+                self.endings[member] = Ending("patience", before + last + 1, int(ends[last]))
             chosen = (
-                int(watched[member, : last + 1].argmin())
-                if "val_loss" in self.history
-                else last
-                if stops
-                else -1
+                best_epochs[member, last] - before if self.monitor.picks_weights else last if stops else -1
             )
-            if chosen >= since:
-                kept[member] = weights_at(member, chosen - since)
-        return dataclasses.replace(self, kept=kept, endings=endings)
+            if chosen >= 0:
+                self.kept[member] = weights_at(member, int(chosen))
 
-    def ended(self, member: int, reason: Reason, step: int, weights: Weights) -> "Ledger":
-        """The ledger with a member stopped after this step, keeping these weights."""
-        kept, endings = list(self.kept), list(self.endings)
-        kept[member], endings[member] = weights, Ending(reason, int((self.ends <= step).sum()), step)
-        return dataclasses.replace(self, kept=kept, endings=endings)
+    def end(self, member: int, reason: Reason, step: int, weights: Weights) -> None:
+        """Stop a member after this step, keeping these weights."""
+        self.kept[member] = weights
+        self.endings[member] = Ending(reason, int(np.searchsorted(self.ends, step, "right")), step)
 
 
-def scores(history: dict[str, np.ndarray]) -> np.ndarray:
-    """What stopping watches: the validation loss, or else what training minimises. NaN counts as worst."""
-    values = history.get("val_loss", history["loss"] + history.get("penalty", 0))
-    return np.where(np.isnan(values), np.inf, values)
-
-
-def _means(
-    objective: Objective, sums: np.ndarray, steps: np.ndarray, validation: np.ndarray | None
-) -> dict[str, Curves]:
-    means = objective.means(sums)
-    if objective.penalty is not None:
-        means["penalty"] = sums[..., -1] / steps
-    if validation is not None:
-        means |= {f"val_{name}": values for name, values in objective.means(validation.astype(float)).items()}
-    return means
-
-
-def _out_of_patience(scores: Curves, patience: int, tolerance: float) -> Bool[np.ndarray, "members epochs"]:
-    """Where an epoch is the last of `patience` that each failed to beat the best before it by `tolerance`."""
-    epochs, best = np.arange(scores.shape[1]), np.minimum.accumulate(scores, axis=1)
-    improved = scores < np.insert(best[:, :-1], 0, np.inf, axis=1) - tolerance
-    return epochs - np.maximum.accumulate(np.where(improved, epochs, 0), axis=1) >= patience
+def _appended(buffer: np.ndarray, used: int, new: Any) -> np.ndarray:
+    """The buffer with `new` after its first entries on the last axis. It doubles when it is full."""
+    if (needed := used + new.shape[-1]) > buffer.shape[-1]:
+        larger = np.zeros((*new.shape[:-1], max(needed, 2 * used)), np.result_type(buffer, new))
+        larger[..., :used] = buffer[..., :used]
+        buffer = larger
+    buffer[..., used:needed] = new
+    return buffer

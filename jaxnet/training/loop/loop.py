@@ -1,248 +1,265 @@
 """The host's side of training: start a chunk of steps, prepare the next meanwhile, and book the results."""
 
-import math
-import threading
 import time
-from dataclasses import dataclass, field
-from pathlib import Path
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxnet.core.layer import Layer
-from jaxnet.gradients.objective import make_objective
+from jaxnet.core.config import is_sealed
 from jaxnet.runtime.model import Model
-from jaxnet.training.data.examples import Examples
 from jaxnet.training.data.feeds import Chunk
-from jaxnet.training.evaluate import Scorer
-from jaxnet.training.group import Group
 from jaxnet.training.loop import divergence
-from jaxnet.training.loop.checkpoints import Checkpoint
-from jaxnet.training.loop.divergence import Stretch
-from jaxnet.training.loop.ledger import Ledger, Weights, scores
+from jaxnet.training.loop.divergence import Reserve, Stretch
+from jaxnet.training.loop.ledger import Ledger
+from jaxnet.training.loop.monitor import read_monitor
+from jaxnet.training.loop.pacing import Pace
 from jaxnet.training.loop.progress import Progress
-from jaxnet.training.options import Every
-from jaxnet.training.run import DivergenceError, Reason, Run
-from jaxnet.training.step.devices import leads, place
-from jaxnet.training.step.program import Log
-from jaxnet.training.step.step import Carry
-
-_CHUNK_SECONDS = 0.4  # long enough to hide Python, short enough to answer Ctrl-C
-_FIRST_CHUNK_FLOPS = 2e9
-_STEP_OVERHEAD_FLOPS = 2e5
-
-
-@dataclass
-class Control:
-    """What the caller shares with the loops that it runs."""
-
-    progress: Progress
-    interrupted: threading.Event = field(default_factory=threading.Event)
+from jaxnet.training.loop.signals import Signals
+from jaxnet.training.loop.validation import epoch_scores
+from jaxnet.training.options import Every, LoopOptions
+from jaxnet.training.prepare import Member, first_carry
+from jaxnet.training.run import DivergenceError, Latest, Reason, Run
+from jaxnet.training.step.carry import Carry, Weights
+from jaxnet.training.step.program import Log, joined
+from jaxnet.training.trainer import Trainer
 
 
 class Loop:
-    """Trains one group. At any moment `runs()` gives the work done so far."""
+    """Trains members that go through one trainer's calls together. At any moment `runs()` is the work so far.
 
-    def __init__(self, group: Group, control: Control, checkpoint: Path | None, lone: bool) -> None:
-        self.group, self.plan, self.control, self.lone = group, group.plan, control, lone
-        self.options, self.data, self.objective = self.plan.options, self.plan.data, self.plan.step.objective
+    Args:
+        carries: first carries that exist already, by seed. They are taken out, so that their memory is freed.
+        raises: whether divergence is an error, and not just the end of that member.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        members: list[Member],
+        carries: dict[int, Carry],
+        options: LoopOptions,
+        checkpoint: Any,
+        raises: bool,
+    ) -> None:
+        self.trainer, self.options, self.checkpoint, self.raises = trainer, options, checkpoint, raises
         self.stopped: Reason = "interrupted"
-        # The carry and the ledger are only ever replaced together.
-        self.done = group.start(), Ledger.empty(len(group.members), self.objective, self.plan.validates)
-        self.checkpoint = checkpoint and Checkpoint(checkpoint, group)
-        if self.checkpoint:
-            self.done = self.checkpoint.resume(*self.done)
-        self._scorers: dict[Layer, Scorer] = {}
-        self._held = None
-        if self.plan.layout.epochs and self.plan.validates:
-            self._held = self.data.resident if self.data.held is None else self.data.resident_held
-        self._shown = 0.0
+        monitor = read_monitor(
+            options.monitor, trainer.step.objective.terms, trainer.validates, is_sealed(trainer.step)
+        )
+        self.ledger = Ledger(len(members), monitor, options.patience, options.tolerance)
+        if checkpoint and checkpoint.exists:
+            carries.clear()
+            self.group, self.carry = checkpoint.resume(trainer, members, self.ledger)
+        else:
+            self.group = trainer.group(members)
+            self.carry = trainer.start(
+                self.group, [carries.pop(m.seed, None) or self._first_carry(m) for m in members]
+            )
+        self._reserve = Reserve(self._first_weights, 0) if trainer.donates else None
+        self._booked, self._recent, self._scorers, self._shown = True, [], {}, 0.0
 
-    def train(self, deadline: float = math.inf) -> None:
+    def train(self, deadline: float, progress: Progress, signals: Signals) -> None:
         try:
-            self.stopped = self._train(deadline)
+            self.stopped = self._train(deadline, progress, signals)
         except KeyboardInterrupt:
-            self.control.interrupted.set()
-        if self.checkpoint:
-            self.checkpoint.save(*self.done)
+            signals.stop.set()
+        if self.checkpoint and self._booked:
+            self.checkpoint.save(self.trainer, self.group, self.carry, self.ledger)
 
-    def _train(self, deadline: float) -> Reason:
-        plan, ledger = self.plan, self.done[1]
-        feed = self.data.feed(
-            [(member.seed, member.rows) for member in self.group.seats], plan.pieces, ledger.step
+    def _train(self, deadline: float, progress: Progress, signals: Signals) -> Reason:
+        trainer, ledger = self.trainer, self.ledger
+        watched = trainer.validates or trainer.overall or self.options.patience
+        pace = Pace(
+            trainer.flops,
+            deadline,
+            trainer.epochs,
+            (trainer.layout.epochs or 1) if watched else None,
+            self.options.callbacks,
         )
-        flops = plan.size * self.data.step_flops(self.group.members[0].rows) + _STEP_OVERHEAD_FLOPS
-        # Each call has a cost, so a program that has run before starts at its known speed.
-        speeds = plan.program.speeds if self.data.in_memory and self.data.devices is None else {}
-        sizes = (
-            flops,
-            len(self.data.examples),
-            len(self.data.held) if isinstance(self.data.held, Examples) else 0,
-        )
-
-        def steps_at(speed: float) -> int:
-            return int(speed * min(_CHUNK_SECONDS, deadline - time.monotonic()))
-
-        pace = max(1, int(_FIRST_CHUNK_FLOPS / flops), steps_at(speeds.get(sizes, 0)))
-        recent: list[Stretch] = []
-        upcoming: Chunk | None = None
+        feed, upcoming = trainer.feed(self.group, ledger.step, ledger.in_epoch), None
 
         def fetch(step: int, epochs: int) -> Chunk:
-            chunk = feed.next(*self._room(step, epochs, pace))
-            return chunk if self.data.resident else chunk._replace(data=place(chunk.data, self.data.devices))
+            return trainer.batching.sent(feed.next(*pace.room(step, epochs)), by_rows=trainer.size == 1)
 
-        while (ledger := self.done[1]).epochs < plan.epochs and ledger.active:
-            if self.control.interrupted.is_set():
-                return "interrupted"
-            started = time.monotonic()
-            chunk = upcoming or fetch(ledger.step, ledger.epochs)
-            recent = [*recent[-1:], Stretch(self.done[0], chunk)]
-            carry, log = plan.program.advance(self.done[0], self.group.traits, chunk, self._held)
+        while ledger.epochs < trainer.epochs and ledger.active:
+            started, chunk = time.monotonic(), upcoming or fetch(ledger.step, ledger.epochs)
             step, epochs = ledger.step + chunk.steps, ledger.epochs + len(chunk.ends)
-            due = [c for c in self.options.callbacks if _is_due(c, chunk, epochs)]
-            try:
-                # A callback may change the source, so nothing is fetched past one.
-                upcoming = fetch(step, epochs) if epochs < plan.epochs and not due else None
-            finally:  # even if the source fails, the steps in flight are kept
-                jax.block_until_ready(log)
-                seconds = time.monotonic() - started
-                self.done = carry, self._booked(carry, log, recent)
-            speeds[sizes] = chunk.steps / (seconds + 1e-6)
-            least = 1 if len(recent) > 1 else pace  # the first chunk's time may include compiling
-            pace = max(steps_at(speeds[sizes]), least)
-            self._show()
-            pace, late, save, told = self._agreed(pace, time.monotonic() >= deadline, self._called_back(due))
-            if save and self.checkpoint:
-                self.checkpoint.save(*self.done)
-            if (told or late) and self.done[1].epochs < plan.epochs:
-                return "callback" if told else "time"
+            due = pace.due(chunk, epochs)
+            with signals.deferred(trainer.donates):
+                carry, logs = trainer.advance(self.carry, self.group, chunk)
+                if trainer.donates:  # the old carry is gone, so there is no way back
+                    self.carry, self._booked = carry, False
+                try:
+                    # A callback may change the source, so nothing is fetched past one.
+                    upcoming = fetch(step, epochs) if epochs < trainer.epochs and not due else None
+                finally:  # even if the source fails, the steps in flight are kept
+                    log = joined(
+                        [(steps, trainer.by_member(log)) for steps, log in logs],
+                        len(self.group.members),
+                        len(chunk.ends),
+                    )
+                    pace.timed(chunk.steps, time.monotonic() - started)
+                    self._book(chunk, carry, log, signals)
+            self._show(progress)
+            told = self._call_back(due)
+            # Decisions that depend on a clock, a signal or a callback are made alike in every process.
+            save = bool(self.checkpoint and self.checkpoint.due)
+            votes = trainer.devices.gather(
+                [min(pace.steps, 2**31), save, signals.stop.is_set(), told, time.monotonic() >= deadline]
+            )
+            pace.steps, (save, *stops) = int(votes[:, 0].min()), votes[:, 1:].any(axis=0)
+            if save:
+                self.checkpoint.save(trainer, self.group, self.carry, ledger)
+            if any(stops) and ledger.epochs < trainer.epochs:
+                return ("interrupted", "callback", "time")[stops.index(True)]
         return "epochs"
 
-    def _room(self, step: int, epochs: int, pace: int) -> tuple[int, int]:
-        """The most steps and epochs that the chunk starting here may cover."""
-        callbacks: list[Every] = list(self.options.callbacks)
-        watched = self.plan.validates or self.options.patience
-        step_limits = [c.steps - step % c.steps for c in callbacks if c.steps]
-        epoch_limits = [c.epochs - epochs % c.epochs for c in callbacks if c.epochs]
-        epoch_limits += [self.plan.layout.epochs or 1] if watched else []
-        return min([pace, *step_limits]), min([self.plan.epochs - epochs, *epoch_limits])
-
-    def _booked(self, carry: Carry, result: Log, recent: list[Stretch]) -> Ledger:
-        """The ledger after the latest chunk."""
-        before, chunk, log = self.done[1], recent[-1].chunk, self.group.by_member(result)
-        totals = log.totals[:, : chunk.steps]
-        finite = np.isfinite(totals[..., self.objective.loss_columns]).all(axis=-1)
+    def _book(self, chunk: Chunk, carry: Carry, log: Log, signals: Signals) -> None:
+        """Enter a chunk in the ledger, and take on the carry after it."""
+        trainer, ledger, active = self.trainer, self.ledger, self.ledger.active
+        finite = np.ones((len(log.finite), chunk.steps), bool)
+        for losses in trainer.step.losses(log.totals):
+            finite &= np.isfinite(losses)
         finite_losses = np.where(finite.all(axis=1), chunk.steps, finite.argmin(axis=1))
-        failed = [m for m in before.active if finite_losses[m] < chunk.steps or not log.finite[m]]
 
         def weights_at(member: int, epoch: int) -> Weights:
             if log.weights is None:
-                return self.group.weights(carry, member)
+                return self._lasting(self._weights(carry, member))
             return jax.tree.map(lambda a: a[member, epoch].copy(), log.weights)
 
-        validation = None
-        if len(chunk.ends) and self.plan.validates:
-            validation = (
-                self._validated(carry) if log.validation is None else log.validation[:, : len(chunk.ends)]
-            )
-        with np.errstate(all="ignore"):
-            ledger = before.extended(self.objective, totals, chunk.ends, validation)
-        if self.options.patience and len(chunk.ends):
-            ledger = ledger.judged(
-                before.epochs, self.options.patience, self.options.tolerance or 0, weights_at
-            )
-        for member in failed:
-            step, ending = (
-                chunk.first + min(int(finite_losses[member]), chunk.steps - 1),
-                ledger.endings[member],
-            )
-            if ending is not None and ending.steps <= step:
-                continue  # it had stopped early by then
-            if self.lone:
-                raise self._diverged(
-                    ledger, divergence.locate(self.group, self._held, recent, int(finite_losses[0]))
+        def latest(member: int) -> Weights:
+            return trainer.step.weights(carry) if trainer.size == 1 else self._weights(carry, member)
+
+        scores = (
+            epoch_scores(trainer, self.group, log, active, latest, self._scorers) if len(chunk.ends) else {}
+        )
+        with signals.deferred():
+            self._recent = [] if trainer.donates else [*self._recent[-1:], Stretch(self.carry, chunk)]
+            ledger.add_steps(log.totals, chunk.ends, trainer.step.means, scores, weights_at)
+            self.carry, self._booked = carry, True
+            for member in active:
+                step, ending = (
+                    chunk.first + min(int(finite_losses[member]), chunk.steps - 1),
+                    ledger.endings[member],
                 )
-            ledger = ledger.ended(member, "diverged", step, self.group.weights(recent[0].carry, member))
-        return ledger
-
-    def _validated(self, carry: Carry) -> np.ndarray:
-        """Validation totals, taken batch by batch because the data is too large for one compiled call."""
-        totals = np.full((len(self.group.members), 1, self.objective.columns), np.nan)
-        for index in self.done[1].active:
-            member, stacked = self.group.members[index], self.plan.layout.stacked
-            if member.net not in self._scorers:
-                objective = make_objective(member.net, self.options.loss, self.options.metrics)
-                self._scorers[member.net] = Scorer(objective, None if stacked else self.data.devices)
-            model = Model(
-                member.net, *(place(self.group.weights(carry, index), None) if stacked else carry[:2])
+                sound = finite_losses[member] == chunk.steps and log.finite[member]
+                if not sound and (ending is None or ending.steps > step):  # it may have stopped early by then
+                    self._diverge(member, step, int(finite_losses[member]), chunk)
+        if self._reserve and ledger.active and ledger.epochs < trainer.epochs:
+            members = range(len(self.group.members))
+            self._reserve.offer(
+                ledger.step,
+                lambda: [self._weights(carry, m) for m in members],
+                lambda due: bool(trainer.devices.gather([due]).any()),
             )
-            totals[index, 0] = self._scorers[member.net].totals(
-                model, self.data.held_batches(), member.held_rows
-            )
-        return totals
 
-    def _diverged(self, ledger: Ledger, fault: divergence.Fault) -> DivergenceError:
-        ledger = ledger.ended(0, "diverged", fault.steps, self.group.weights(fault.carry, 0))
-        self.done = fault.carry, ledger
-        return DivergenceError(fault.message)
+    def _diverge(self, member: int, step: int, finite_losses: int, chunk: Chunk) -> None:
+        if self._reserve:
+            fault = self._reserve.fault(member, step, finite_losses == chunk.steps)
+        elif self.raises:
+            fault = divergence.locate(self.trainer, self.group, self._recent, finite_losses)
+        else:
+            fault = divergence.Fault("", self._weights(self._recent[0].carry, member), step)
+        self.ledger.end(member, "diverged", fault.steps, fault.weights)
+        if self.raises:
+            raise DivergenceError(fault.message)
 
-    def _called_back(self, due: list[Every]) -> bool:
+    def _call_back(self, due: list[Every]) -> bool:
         """Run the callbacks, and tell whether they asked every remaining member to stop."""
-        if not due or not leads(self.data.devices):
+        ledger, stopping = self.ledger, []
+        if not due:
             return False
-        carry, ledger = self.done
-        present = [
-            m for m, ending in enumerate(ledger.endings) if ending is None or ending.steps == ledger.step
-        ]
-        runs = {m: self._run(m, "running", self.group.weights(carry, m)) for m in present}
-        answers = {m: [c.callback(run) for c in due] for m, run in runs.items()}
-        stopping = [m for m in ledger.active if any(a is True or a is np.True_ for a in answers[m])]
+        for member, ending in enumerate(ledger.endings):
+            if self.trainer.devices.leads and (ending is None or ending.steps == ledger.step):
+                run = self._run(member, "running", self._lasting(self._weights(self.carry, member)))
+                answers = [every.callback(run) for every in due]
+                stopping += [member] if ending is None and any(map(_is_true, answers)) else []
+        if self.trainer.calls:
+            before = self.trainer.fingerprints
+            self.trainer.reread()
+            self._scorers = self._scorers if before == self.trainer.fingerprints else {}
         if stopping == ledger.active:
             return True
-        if stopping and jax.process_count() > 1:
+        if stopping and self.trainer.devices.spread:
             raise ValueError("over several processes a callback can stop all members, but not some of them")
         for m in stopping:
-            ledger = ledger.ended(m, "callback", ledger.step, ledger.kept[m] or self.group.weights(carry, m))
-        self.done = carry, ledger
+            ledger.end(
+                m, "callback", ledger.step, ledger.kept[m] or self._lasting(self._weights(self.carry, m))
+            )
         return False
 
-    def _agreed(self, pace: int, late: bool, told: bool) -> tuple[int, bool, bool, bool]:
-        """Decisions that depend on a clock or a callback, made alike in every process."""
-        save = bool(self.checkpoint and self.checkpoint.due)
-        if self.data.devices is None:
-            return pace, late, save, told
-        votes = self.data.devices.gather([min(pace, 2**31), late, save, told])
-        late, save, told = (bool(column.any()) for column in votes.T[1:])
-        return int(votes[:, 0].min()), late, save, told
+    def _show(self, progress: Progress) -> None:
+        ledger, members = self.ledger, self.group.members
+        if progress.shown:
+            epochs = (
+                ledger.epochs
+                if members[0].rows is None
+                else ledger.step / self.trainer.data.steps_per_epoch(members[0].rows)
+            )
+            scores = ", ".join(
+                f"{name} {values[0, -1]:.4g}" for name, values in ledger.history.items() if ledger.epochs
+            )
+            progress.advance(
+                (epochs - self._shown) * len(members),
+                (scores or f"step {ledger.step}") if self.raises else "",
+            )
+            self._shown = epochs
 
-    def _show(self) -> None:
-        ledger, rows = self.done[1], self.group.members[0].rows
-        epochs = ledger.epochs if rows is None else ledger.step / self.data.steps_per_epoch(rows)
-        note = f"step {ledger.step}" if self.lone else ""
-        if self.lone and ledger.epochs:
-            note = ", ".join(f"{name} {values[0, -1]:.4g}" for name, values in ledger.history.items())
-        self.control.progress.advance((epochs - self._shown) * len(self.group.members), note)
-        self._shown = epochs
+    def _first_carry(self, member: Member) -> Carry:
+        data = self.trainer.data
+        return first_carry(
+            member.start, member.seed, data.source.first, self.trainer.devices, data.options.batch_size
+        )
+
+    def _first_weights(self, index: int) -> Weights:
+        return self._weights(
+            self.trainer.start(self.group, [*map(self._first_carry, self.group.members)]), index
+        )
+
+    def _weights(self, carry: Carry, index: int) -> Weights:
+        return self.trainer.code.at(self.group.members[index].varied).weights(
+            self.trainer.carry_of(carry, index)
+        )
+
+    def _lasting(self, weights: Weights) -> Weights:
+        """Weights that the next chunk will not overwrite."""
+        return jax.tree.map(jnp.copy, weights) if self.trainer.donates and self.trainer.size == 1 else weights
 
     def runs(self) -> list[Run]:
-        carry, ledger = self.done
+        ledger = self.ledger
         return [
             self._run(
-                m, ending.reason if ending else self.stopped, ledger.kept[m] or self.group.weights(carry, m)
+                m, ending.reason if ending else self.stopped, ledger.kept[m] or self._weights(self.carry, m)
             )
             for m, ending in enumerate(ledger.endings)
         ]
 
     def _run(self, index: int, stopped: Reason, weights: Weights) -> Run:
-        member, ledger = self.group.members[index], self.done[1]
+        member, ledger, running = self.group.members[index], self.ledger, stopped == "running"
         _, epochs, steps = ledger.endings[index] or (None, ledger.epochs, ledger.step)
-        history = {name: values[index, :epochs].copy() for name, values in ledger.history.items()}
-        best_epoch = int(scores(history).argmin()) if epochs else None
-        model = Model(member.net, *place(weights, None))
-        return Run(model, history, best_epoch, stopped, steps, member.settings, member.rows, member.held_rows)
+        history = {name: _given(values[index, :epochs], running) for name, values in ledger.history.items()}
+        best = ledger.best_epochs[index] if running or not epochs else ledger.monitor.scores(history).argmin()
+        params, state = jax.device_put(weights)
+        model = Model(member.net(self.trainer.shapes), params, state, self.trainer.data.source.columns)
+        latest = Latest()
+        if (ledger.kept[index] is None or running) and not (running and self.trainer.donates):
+            carry, earlier = self.trainer.carry_of(self.carry, index), member.earlier
+            latest = Latest(carry, self.group.draws[index], earlier.steps + steps, earlier.epochs + epochs)
+        settings, best_epoch = member.settings, int(best) if epochs else None
+        return Run(
+            model, history, best_epoch, stopped, steps, settings, member.rows, member.held_rows, latest
+        )
 
 
-def _is_due(callback: Every, chunk: Chunk, epochs: int) -> bool:
-    if callback.steps:
-        return (chunk.first + chunk.steps) % callback.steps == 0
-    return chunk.steps in chunk.ends[-1:] and epochs % (callback.epochs or 1) == 0
+def _given(values: np.ndarray, shared: bool) -> np.ndarray:
+    """A copy for the user or, since a callback comes again and again, a view that cannot be changed."""
+    return np.broadcast_to(values, values.shape) if shared else values.copy()
+
+
+def _is_true(answer: Any) -> bool:
+    """Whatever else a callback returns, such as a number that it has logged, is no request to stop."""
+    return answer is True or (
+        getattr(answer, "dtype", None) == np.bool_ and np.size(answer) == 1 and bool(answer)
+    )

@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxnet.core.arrays import on_host
+from jaxnet.core.config import Config
 from jaxnet.core.errors import DataError, require_count
 from jaxnet.core.paths import Tree
 from jaxnet.runtime.inputs import checksum
@@ -16,47 +18,109 @@ DeviceChoice = Literal["all"] | int | Sequence[Any] | None
 
 
 @dataclass(frozen=True)
-class Devices:
-    """Devices that each hold all arrays between calls, and split the work inside them.
+class Devices(Config):
+    """Devices that split the work of a step, or JAX's default device if `mesh` is None.
 
     The program stays that of one device and XLA partitions it, so batch statistics and dropout do not change.
+
+    Attributes:
+        shard: whether each holds only its part of the weights and the optimiser's state.
     """
 
-    mesh: Mesh
+    mesh: Mesh | None = None
+    shard: bool = False
 
     @property
-    def whole(self) -> NamedSharding:
-        return NamedSharding(self.mesh, PartitionSpec())
+    def count(self) -> int:
+        return 1 if self.mesh is None else self.mesh.size
+
+    @property
+    def spread(self) -> bool:
+        """Whether they belong to several processes."""
+        return self.mesh is not None and self.mesh.is_multi_process
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the one process of a run that prints and writes."""
+        return not self.spread or jax.process_index() == 0
+
+    def along(self, axis: int | None) -> NamedSharding:
+        assert self.mesh is not None
+        return NamedSharding(self.mesh, PartitionSpec(*[] if axis is None else [*[None] * axis, "split"]))
+
+    def home(self, array: Any) -> NamedSharding:
+        """Where a weight lives: divided along its longest axis that divides evenly, or else whole."""
+        even = [axis for axis, size in enumerate(np.shape(array)) if self.shard and size % self.count == 0]
+        return self.along(max(even, key=np.shape(array).__getitem__, default=None))
 
     def split(self, tree: Tree) -> Tree:
         """Within a compiled program, share out the first axis, which need not divide evenly."""
-        return jax.lax.with_sharding_constraint(tree, NamedSharding(self.mesh, PartitionSpec("split")))
+        return tree if self.count == 1 else jax.lax.with_sharding_constraint(tree, self.along(0))
 
-    def place(self, tree: Tree) -> Tree:
-        """A copy on every device. Each process supplies its own, so they are compared."""
-        if not self.whole.is_fully_addressable:
-            sums = self.gather([checksum(np.asarray(leaf)) for leaf in jax.tree.leaves(tree)] or [0])
-            if (sums != sums[0]).any():
-                raise DataError(
-                    "the processes differ. Give each the same data, whole and in the same order, "
-                    "and the same network, seed and checkpoint folder: fit shares out the rows"
-                )
-        return jax.tree.map(
-            lambda a: jax.make_array_from_callback(a.shape, self.whole, lambda _: np.asarray(a)), tree
+    def settle(self, carry: Tree, rest: Tree = None) -> tuple[Tree, Tree]:
+        """Within a compiled program: weights at home, and the rest whole on each device."""
+        if self.mesh is None:
+            return carry, rest
+        homes = jax.tree.map(self.home, carry), jax.tree.map(lambda _: self.along(None), rest)
+        return jax.lax.with_sharding_constraint((carry, rest), homes)
+
+    def place(self, tree: Tree, axis: int | None = None, weights: bool = False) -> Tree:
+        """Arrays on the devices: whole, divided along an axis, or at home.
+
+        Each process supplies its own, so they are compared.
+        """
+        if self.mesh is None:
+            return jax.device_put(tree)
+        if self.spread:
+            local = [leaf for leaf in jax.tree.leaves(tree) if getattr(leaf, "is_fully_addressable", True)]
+            self.require_equal(
+                [checksum(np.array([checksum(on_host(leaf)) for leaf in local] or [0], np.uint32))],
+                "the same data, whole and in the same order, and the same network, seed and checkpoint "
+                "folder: fit shares out the rows",
+            )
+
+        def put(array: Any) -> jax.Array:
+            sharding = self.home(array) if weights else self.along(axis)
+            if not self.spread or not getattr(array, "is_fully_addressable", True):
+                return jax.device_put(array, sharding)
+            values = on_host(array)
+            placed = jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
+            return (
+                placed
+                if values.shape == np.shape(array)
+                else jax.random.wrap_key_data(placed, impl=jax.random.key_impl(array))
+            )
+
+        return jax.tree.map(put, tree)
+
+    def hand_over(self, tree: Tree) -> Tree:
+        """Results as the user gets them: still divided, or else on this process's first device."""
+        return (
+            tree if self.mesh is None or self.shard else jax.tree.map(lambda a: a.addressable_data(0), tree)
         )
 
     def gather(self, values: Sequence[int]) -> np.ndarray:
         """These numbers from every process, one row each."""
-        if self.whole.is_fully_addressable:
+        if not self.spread:
             return np.array([values])
         from jax.experimental import multihost_utils
 
         return multihost_utils.process_allgather(np.array(values, np.uint32))
 
+    def require_equal(self, values: Sequence[int], mend: str) -> None:
+        """Raise in every process unless all have these numbers."""
+        if ((found := self.gather(values)) != found[0]).any():
+            raise DataError(f"the processes differ. Give each {mend}")
 
-def choose_devices(choice: DeviceChoice) -> Devices | None:
-    if choice is None:
-        return None
+
+def choose_devices(choice: DeviceChoice, shard: bool = False, weights: Tree = None) -> Devices:
+    """The devices that were asked for, or else those on which the user has put the weights."""
+    if choice is None and not shard:
+        placed = [w for w in jax.tree.leaves(weights) if isinstance(w, jax.Array) and w.committed]
+        found = sorted({device for w in placed for device in w.sharding.device_set}, key=lambda d: d.id)
+        if found in ([], jax.local_devices()[:1]):
+            return Devices()
+        choice, shard = found, any(not w.is_fully_replicated for w in placed)
     devices = jax.devices()
     if isinstance(choice, int):
         require_count("fit", devices=choice)
@@ -66,19 +130,10 @@ def choose_devices(choice: DeviceChoice) -> Devices | None:
                 f"jax.config.update('jax_num_cpu_devices', {choice}) before any other use of JAX"
             )
         devices = devices[:choice]
-    elif choice != "all":
+    elif choice not in ("all", None):
         devices = list(choice)
         if not devices or not all(isinstance(device, jax.Device) for device in devices):
             raise ValueError(f'devices must be "all", a number or a list from jax.devices(), got {choice!r}')
     if len({device.process_index for device in devices}) not in (1, jax.process_count()):
         raise ValueError('devices must belong to this process alone or to all of them: use devices="all"')
-    return Devices(Mesh(np.array(devices), ("split",)))
-
-
-def place(tree: Tree, devices: Devices | None) -> Tree:
-    return jax.device_put(tree) if devices is None else devices.place(tree)
-
-
-def leads(devices: Devices | None) -> bool:
-    """Whether this is the one process of a run that prints and writes."""
-    return devices is None or devices.whole.is_fully_addressable or jax.process_index() == 0
+    return Devices(Mesh(np.array(devices), ("split",)), shard)

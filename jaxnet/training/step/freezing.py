@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 
 from jaxnet.core import paths, walk
 from jaxnet.core.layer import Context, Layer, Params, Pass, State, Wrapper
@@ -16,10 +17,14 @@ class _Evaluating(Wrapper):
         return self.layer.run(params, state, x, ctx.at("", ctx.mask, train=False))
 
 
-def frozen_paths(patterns: str | Iterable[str], params: Params, state: State) -> frozenset[str]:
-    trainable = paths.flatten(params)
-    frozen = paths.matching(patterns, [*trainable, *paths.flatten(state)])
-    if trainable.keys() <= frozen:
+def frozen_paths(
+    freeze: str | Iterable[str], trainable: str | Iterable[str] | None, params: Params, state: State
+) -> frozenset[str]:
+    weights = paths.flatten(params)
+    known = [*weights, *paths.flatten(state)]
+    frozen = paths.matching(freeze, known)
+    frozen |= set() if trainable is None else set(known) - paths.matching(trainable, known)
+    if weights.keys() <= frozen:
         raise ValueError(
             "there is nothing to train: "
             + ("every parameter is frozen" if frozen else "the network has no parameters")
@@ -27,8 +32,9 @@ def frozen_paths(patterns: str | Iterable[str], params: Params, state: State) ->
     return frozen
 
 
-def with_fixed_statistics(net: Layer, owners: frozenset[str]) -> Layer:
-    """The network with the layers that use these nodes' state in evaluation mode, so that they rely on it."""
+def with_fixed_statistics(net: Layer, frozen: frozenset[str], state: State) -> Layer:
+    """The network with the layers whose state is frozen in evaluation mode, so that they rely on it."""
+    owners = {path.rpartition("/")[0] for path in paths.flatten(state) if path in frozen}
     if not owners:
         return net
     return walk.rewrite(
@@ -38,4 +44,13 @@ def with_fixed_statistics(net: Layer, owners: frozenset[str]) -> Layer:
 
 def where_frozen(frozen: frozenset[str], fixed: Tree, free: Tree) -> Tree:
     """`free`, with the leaves of `fixed` at frozen paths."""
+    if not frozen:
+        return free
     return jax.tree.map_with_path(lambda keys, a, b: a if paths.name_of(keys) in frozen else b, fixed, free)
+
+
+def without_frozen(frozen: frozenset[str], tree: Tree) -> Tree:
+    """A single zero for each frozen array: it needs no gradient or optimiser state, and masks still fit."""
+    return jax.tree.map_with_path(
+        lambda keys, a: jnp.zeros((1,) * a.ndim, a.dtype) if paths.name_of(keys) in frozen else a, tree
+    )

@@ -1,202 +1,209 @@
-"""The compiled loop around the step, for one network or for many at once."""
+"""The compiled loops around the step. Each function here is one member's, and is compiled as a `Program`."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Bool, Int
 
-from jaxnet.core.arrays import float_type, spec
-from jaxnet.core.layer import Params, State, fold_name
+from jaxnet.core.config import Config
+from jaxnet.core.context import LAST_STEP, fold_name
 from jaxnet.core.paths import Tree
-from jaxnet.gradients.objective import Batch
-from jaxnet.runtime.device import Tuning
+from jaxnet.gradients.objective import Batch, Rows, Totals
 from jaxnet.runtime.faults import all_finite
-from jaxnet.training.data.feeds import Chunk
-from jaxnet.training.fingerprint import compiled_once, construction, fingerprint
-from jaxnet.training.step.devices import Devices
-from jaxnet.training.step.step import Carry, Rows, Step
+from jaxnet.training.step.carry import Carry, Traits, Weights
+from jaxnet.training.step.step import BaseStep
 
-
-class Traits(NamedTuple):
-    """What sets a member apart, as arrays, so that all members share one program."""
-
-    seed: UInt32[np.ndarray, ""]
-    settings: dict[str, Float[np.ndarray, ""]]
-    mean_weights: Any
-    held_rows: Int[np.ndarray, " rows"] | None
-
-
-class Log(NamedTuple):
-    """What a chunk of steps reports. Validation totals and weights are those at the end of each epoch."""
-
-    totals: Float[Array, "steps columns"]
-    finite: Bool[Array, ""]
-    validation: Float[Array, "epochs columns"] | None = None
-    weights: tuple[Params, State] | None = None
+Order = Int[Array, "steps rows"]
 
 
 @dataclass(frozen=True)
-class Layout:
+class Layout(Config):
     """The loop's shape.
 
     Attributes:
-        stacked: whether arrays have a first axis of members.
+        source: whether a batch is the `rows` that its order names, the `whole` data, or sent by `steps`.
         fills: whether any batch holds filler rows.
-        whole: whether every batch is all of the data, in order.
-        epochs: how many epochs' ends a call can record, or 0 if the host sees to them.
+        epochs: how many epochs' ends one chunk can record.
         keeps_weights: whether that record includes the weights.
-        devices: share the members if stacked, and otherwise the rows.
+        block: the steps of one call of `advance_block`.
     """
 
-    stacked: bool
+    source: Literal["rows", "whole", "steps"]
     fills: bool
-    whole: bool
-    epochs: int
-    keeps_weights: bool
-    devices: Devices | None
-    tuning: Tuning
+    epochs: int = 0
+    keeps_weights: bool = False
+    block: int = 1
 
 
-def training_key(seed: Any) -> PRNGKeyArray:
-    """The key from which each step's is folded."""
-    return fold_name(jax.random.key(seed), "(training)")
+Code = tuple[BaseStep, Layout]
+
+
+class Log(NamedTuple):
+    """What some steps report. Validation totals and weights are those at the end of each epoch."""
+
+    totals: Totals
+    finite: Tree
+    validation: Totals | None = None
+    weights: Weights | None = None
+
+
+def joined(logs: list[tuple[Any, Log]], members: int, epochs: int) -> Log:
+    """One log for calls of so many steps each. The arrays are on the host, with a first axis of members."""
+
+    def of(parts: list[Tree], sizes: list[int]) -> Tree:
+        return jax.tree.map(
+            lambda *arrays: np.hstack([a[:members, :n] for a, n in zip(arrays, sizes, strict=True)]), *parts
+        )
+
+    steps, stepped = zip(*((count, log) for count, log in logs if log.totals), strict=True)
+    records = [log[2:] for _, log in logs if jax.tree.leaves(log[2:])]
+    totals, finite = of([log.totals for log in stepped], [*steps]), stepped[-1].finite[:members]
+    return Log(totals, finite, *of(records, [epochs] * len(records)) if records else ())
+
+
+@cache
+def alone(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One of the functions below, with its results in their places on the devices."""
+    return lambda code, *arrays: code[2].settle(*function(code[:2], *arrays))
+
+
+def validation_key() -> Any:
+    return fold_name(jax.random.key(0), "(validation)")
 
 
 def draw(data: Batch, order: Int[Array, " rows"], layout: Layout) -> tuple[Batch, Rows]:
-    if layout.whole:
-        return data, None
-    rows = jnp.where(order < 0, ~order, order) if layout.fills else order
-    batch = jax.tree.map(
-        lambda a: a.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False), data
-    )
-    return batch, order >= 0 if layout.fills else None
+    """The batch of one step, and which of its rows count."""
+    if layout.source == "rows":
+        rows = jnp.where(order < 0, ~order, order) if layout.fills else order
+        data = jax.tree.map(
+            lambda a: a.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False), data
+        )
+    elif layout.source == "steps":
+        data = jax.tree.map(lambda a: _at(a, order[0]), data)
+        if len({len(a) for a in jax.tree.leaves(data)}) == 1:  # it may be longer, to divide among devices
+            data = jax.tree.map(lambda a: a[: len(order)], data)
+    return data, order >= 0 if layout.fills else None
 
 
-class Program:
-    """Compiled functions that start and advance training. Their inputs are never donated or changed.
+def start(code: Code, carry: Carry, traits: Traits, _: None) -> tuple[Carry, None]:
+    """The first carry. It shares no memory with the caller's arrays, so the loop may overwrite it."""
+    carry = code[0].at(traits.settings).start(carry, traits)
+    # A weakly typed scalar would come back from the loop as a strong one, and compile it again.
+    return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), carry), None
 
-    Attributes:
-        speeds: the steps a second that earlier runs of it reached, by the sizes of their groups and data.
+
+def advance(
+    code: Code,
+    carry: Carry,
+    traits: Traits,
+    orders: Tree,
+    data: Batch,
+    first: Array,
+    bounds: Array,
+    held: Tree,
+) -> tuple[Carry, Log]:
+    """The steps up to each of `bounds[1:]` in turn, of which there are `bounds[0]`. For the CPU.
+
+    Their number is an argument, so that no grouping of steps causes a compilation or changes a result.
     """
+    (order, held_orders), layout = orders, code[1]
+    step, shapes = _stepper(code, carry, traits, order, data, first)
 
-    def __init__(self, make_step: Callable[[dict[str, Any]], Step], layout: Layout, key: Hashable) -> None:
-        self.make_step, self.layout = make_step, layout
-        whole = layout.devices and layout.devices.whole
-        self.start = compiled_once(("start", key), self._each(self._start), out_shardings=whole).call
-        shared = compiled_once(
-            ("advance", key), self._each(self._advance), tuning=layout.tuning, out_shardings=whole
-        )
-        self._compiled, self.speeds = shared.call, shared.speeds
+    def one_step(index: Array, loop: tuple[Carry, Array]) -> tuple[Carry, Array]:
+        carry, totals = step(loop[0], index)
+        return carry, _record(loop[1], jnp.stack(jax.tree.leaves(totals)), index)
 
-    def advance(self, carry: Carry, traits: Traits, chunk: Chunk, held: Batch | None) -> tuple[Carry, Log]:
-        """Start a chunk of steps. The result is ready later: meanwhile the host is free."""
-        cuts = np.unique([0, *chunk.ends[: self.layout.epochs], chunk.steps])
-        bounds, segments = np.resize(cuts, self.layout.epochs + 2).astype(np.int32), np.int32(len(cuts) - 1)
-        order = chunk.order if self.layout.stacked else chunk.order[0]
-        return self._compiled(
-            carry, traits, order, chunk.data, np.uint32(chunk.first), bounds, segments, held
+    def one_epoch(index: Array, loop: Tree) -> Tree:
+        carry, totals = lax.fori_loop(bounds[index + 1], bounds[index + 2], one_step, loop[0])
+        return (carry, totals), jax.tree.map(
+            lambda log, row: _record(log, row, index), loop[1], ending(carry)
         )
 
-    def _each(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """A member's function for all members. Each has its own value of the first three arguments."""
-        if not self.layout.stacked:
-            return function
-        split = self.layout.devices.split if self.layout.devices else lambda tree: tree
+    # One array for all totals, as a tiny step would spend much of its time on writing several.
+    leaves, names = jax.tree.flatten(shapes)
+    totals, records = jnp.zeros((len(order), len(leaves)), jnp.result_type(*leaves)), (None, None)
+    if layout.epochs:
+        ending = jax.jit(lambda carry: _epoch_end(code, carry, traits, held_orders, held), inline=True)
+        room = jax.tree.map(lambda s: jnp.zeros((layout.epochs, *s.shape), s.dtype), ending.eval_shape(carry))
+        (carry, totals), records = lax.fori_loop(0, bounds[0], one_epoch, ((carry, totals), room))
+    else:
+        carry, totals = lax.fori_loop(0, bounds[2], one_step, (carry, totals))
+    return carry, Log(names.unflatten(totals.T), _is_sound(carry), *records)
 
-        def for_all(*args: Any) -> Any:
-            return split(jax.vmap(lambda *mine: function(*mine, *args[3:]))(*split(args[:3])))
 
-        return for_all
+def advance_block(
+    code: Code, carry: Carry, traits: Traits, order: Order, data: Batch, first: Array, at: Array
+) -> tuple[Carry, Log]:
+    """A fixed number of steps from `at` on. An accelerator would ask the host after each whether to go on."""
+    step, _ = _stepper(code, carry, traits, order, data, first)
+    if code[1].block == 1:
+        carry, totals = step(carry, at)
+        return carry, Log(jax.tree.map(lambda total: total[None], totals), _is_sound(carry))
+    carry, totals = lax.scan(step, carry, at + jnp.arange(code[1].block, dtype=at.dtype))
+    return carry, Log(totals, _is_sound(carry))
 
-    def _start(self, params: Params, state: State, traits: Traits) -> Carry:
-        carry = Carry(params, state, self.make_step(traits.settings).optimizer.init(params))
-        # A weakly typed scalar would come back from the loop as a strong one, and compile it again.
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), carry)
 
-    def _advance(
-        self,
-        carry: Carry,
-        traits: Traits,
-        order: Array,
-        data: Batch,
-        first: Array,
-        bounds: Array,
-        segments: Array,
-        held: Batch | None,
-    ) -> tuple[Carry, Log]:
-        step, layout, base = self.make_step(traits.settings), self.layout, training_key(traits.seed)
+def record_epoch(
+    code: Code, carry: Carry, traits: Traits, orders: Tree, held: Batch | None
+) -> tuple[None, Log]:
+    """An epoch's end in a call of its own."""
+    return None, Log(
+        {}, None, *jax.tree.map(lambda a: a[None], _epoch_end(code, carry, traits, orders, held))
+    )
 
-        def one_step(index: Array, loop: tuple[Carry, Array]) -> tuple[Carry, Array]:
-            batch, rows = draw(
-                data,
-                lax.dynamic_index_in_dim(order, index, keepdims=False, allow_negative_indices=False),
-                layout,
-            )
-            key = jax.random.fold_in(base, first + index.astype(jnp.uint32))
-            carry, totals = step(loop[0], batch, rows, key, traits.mean_weights)
-            return carry, _record(loop[1], totals, index)
 
-        def epoch_end(carry: Carry) -> Tree:
-            batch = held if traits.held_rows is None else jax.tree.map(lambda a: a[traits.held_rows], held)
-            totals = (
-                None if batch is None else step.objective.exact.score(carry.params, carry.state, batch, None)
-            )
-            return totals, (carry.params, carry.state) if layout.keeps_weights else None
+def _epoch_end(code: Code, carry: Carry, traits: Traits, orders: Tree, held: Batch | None) -> Tree:
+    """The validation totals, and the weights if they are recorded. An order of None is all the data."""
+    step, totals = code[0].at(traits.settings), []
+    weights = step.weights(carry)
 
-        def one_epoch(index: Array, loop: Tree) -> Tree:
-            carry, totals = lax.fori_loop(bounds[index], bounds[index + 1], one_step, loop[0])
-            return (carry, totals), jax.tree.map(
-                lambda log, row: _record(log, row, index), loop[1], epoch_end(carry)
-            )
+    def score(order: Array | None) -> Totals:
+        batch, rows = (held, None) if order is None else draw(held, order, Layout("rows", True))  # pyright: ignore
+        return step.objective.evaluated(*weights, step.devices.split(batch), rows, validation_key())[0]
 
-        dtype = float_type(jax.tree.leaves(carry.params)[0])
-        totals = jnp.zeros((len(order), step.objective.columns + (step.objective.penalty is not None)), dtype)
-        if layout.epochs:
-            room = jax.tree.map(
-                lambda s: jnp.zeros((layout.epochs, *s.shape), s.dtype), jax.eval_shape(epoch_end, carry)
-            )
-            (carry, totals), records = lax.fori_loop(0, segments, one_epoch, ((carry, totals), room))
+    for order in orders or ():
+        if order is None or len(order) == 1:
+            totals.append(score(order if order is None else order[0]))
         else:
-            (carry, totals), records = lax.fori_loop(0, bounds[1], one_step, (carry, totals)), ()
-        return carry, Log(totals, all_finite((carry.params, carry.state)), *records)
+            totals.append(jax.tree.map(jnp.sum, lax.map(score, order)))
+    totals = jax.tree.map(lambda *parts: sum(parts) * 1.0, *totals) if totals else None
+    return totals, weights if code[1].keeps_weights else None
+
+
+def _stepper(
+    code: Code, carry: Carry, traits: Traits, order: Order, data: Batch, first: Array
+) -> tuple[Any, Totals]:
+    """A function `(carry, index) -> (carry, totals)`, which is traced once, and the shapes of its totals."""
+    step, layout = code[0].at(traits.settings), code[1]
+    base = traits.key()
+
+    @jax.jit
+    def one(carry: Carry, index: Array) -> tuple[Carry, Totals]:
+        number = traits.before + first + index.astype(first.dtype)
+        key = jax.random.fold_in(base, number)
+        number = jnp.minimum(number, LAST_STEP).astype(jnp.int32)
+        carry, totals = step(carry, *draw(data, _at(order, index), layout), key, number, traits)
+        return carry, jax.tree.map(lambda total: jnp.asarray(total * 1.0), totals)
+
+    def stepper(carry: Carry, index: Array) -> tuple[Carry, Totals]:
+        return one(carry, jnp.int32(index))
+
+    return stepper, one.eval_shape(carry, jnp.int32(0))[1]
+
+
+def _is_sound(carry: Carry) -> Bool[Array, ""]:
+    return all_finite((carry.params, carry.state) if carry.params else carry.optimizer)
+
+
+def _at(array: Array, index: Array) -> Array:
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
 def _record(log: Array, row: Array, index: Array) -> Array:
     return lax.dynamic_update_index_in_dim(log, row.astype(log.dtype), index, 0, allow_negative_indices=False)
-
-
-def find_program(
-    make_step: Callable[[dict[str, Any]], Step],
-    layout: Layout,
-    params: Params,
-    state: State,
-    traits: Traits,
-    batch: Batch,
-) -> Program:
-    """The program for this step, which is compiled already if an equal one was used before."""
-
-    def whole_step(params: Params, state: State, traits: Traits, batch: Batch) -> Tree:
-        step = make_step(traits.settings)
-        carry = Carry(params, state, step.optimizer.init(params))
-        scored = step.objective.exact.score(params, state, batch, None) if layout.epochs else None
-        return step(carry, batch, None, jax.random.key(0), traits.mean_weights), carry, scored
-
-    step = None if traits.settings else make_step({})
-    if step is not None and step.objective.is_builtin and step.augment is None:
-        # The common case, in which only the optimiser has to be recognised.
-        def update(params: Params, grads: Params, loss: Array) -> Tree:
-            start = step.optimizer.init(params)
-            return start, step.updates(params, start, grads, loss, lambda p: jax.tree.leaves(p)[0].sum())
-
-        loss = jax.ShapeDtypeStruct((), float_type(jax.tree.leaves(params)[0]))
-        optimizer = construction(step.optimizer) or fingerprint(update, params, params, loss)
-        key: Hashable = step.objective, step.frozen, step.pieces, optimizer
-    else:
-        key = fingerprint(whole_step, params, state, traits, batch)
-    inputs = jax.tree.structure((params, state, traits, batch)), tuple(jax.tree.leaves(spec(batch)))
-    return Program(make_step, layout, (key, layout, inputs))

@@ -1,139 +1,257 @@
-"""The one training step."""
+"""The training step."""
 
-import dataclasses
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
-from jaxnet.core.arrays import add_trees
-from jaxnet.core.layer import Params, State, fold_name
-from jaxnet.gradients.objective import Batch, Objective, Scalar, Scored, Totals
+from jaxnet.core import paths
+from jaxnet.core.arrays import is_float, spec
+from jaxnet.core.config import Config, is_sealed
+from jaxnet.core.context import Scoring, fold_name
+from jaxnet.core.layer import Params
+from jaxnet.core.operations import Reach
+from jaxnet.gradients.objective import (
+    PENALTY,
+    RAISED,
+    Batch,
+    Gradient,
+    Objective,
+    Rows,
+    Scored,
+    Totals,
+    shares,
+)
+from jaxnet.runtime import tuning
+from jaxnet.runtime.calls import Call, Results, any_key, apart
+from jaxnet.runtime.cost import Cost, row_cost
+from jaxnet.training.options import Augment
+from jaxnet.training.step import optimizers, units
+from jaxnet.training.step.carry import Carry, Traits, Weights
 from jaxnet.training.step.devices import Devices
-from jaxnet.training.step.freezing import where_frozen
+from jaxnet.training.step.freezing import where_frozen, without_frozen
+from jaxnet.training.step.pieces import drawing_in_place, drawing_units, in_pieces
+from jaxnet.training.step.recipe import Recipe
 
-Augment = Callable[[PRNGKeyArray, Batch], Batch]
-Rows = Bool[Array, " rows"] | None
-
-
-class Carry(NamedTuple):
-    """What changes from step to step."""
-
-    params: Params
-    state: State
-    optimizer: optax.OptState
+STEPS = "(steps)"
 
 
 @dataclass(frozen=True)
-class Step:
-    """Augment a batch, take the gradient, and update the parameters that are not frozen.
+class BaseStep(Config):
+    """What the loop needs of a step.
 
     Attributes:
-        pieces: how many parts of the batch go through the network in turn.
+        objective: scores the weights in validation.
         devices: share the rows of each batch.
     """
 
     objective: Objective
-    optimizer: optax.GradientTransformation
-    frozen: frozenset[str] = frozenset()
-    pieces: int = 1
-    augment: Augment | None = None
-    devices: Devices | None = None
+    augment: Augment | None
+    devices: Devices
+
+    def start(self, carry: Carry, traits: Traits) -> Carry:
+        """The carry with whatever it still lacks."""
+        return carry
 
     def __call__(
-        self,
-        carry: Carry,
-        batch: Batch,
-        rows: Rows,
-        key: PRNGKeyArray,
-        mean_weights: Float[Array, " terms"] | None,
+        self, carry: Carry, batch: Batch, rows: Rows, key: PRNGKeyArray, number: Any, traits: Traits
     ) -> tuple[Carry, Totals]:
-        """The next carry, and the objective's totals followed by the penalty.
+        raise NotImplementedError
 
-        Args:
-            rows: marks the rows that count, where some only fill the batch.
-            mean_weights: each term's mean sample weight over all the data. Dividing by the batch's own sum
-                would cancel the weights in small batches.
-        """
-        batch = self.augmented(batch, key)
+    def weights(self, carry: Carry) -> Weights:
+        """Those that are validated and returned."""
+        raise NotImplementedError
 
-        def gradient(params: Params, objective: Objective) -> tuple[Scalar, State, Totals, Params]:
-            loss, state, totals, grads = self._summed(
-                objective, params, carry.state, batch, rows, key, mean_weights
-            )
-            loss, grads = objective.penalized(params, loss, grads)
-            return loss, state, totals, where_frozen(self.frozen, jax.tree.map(jnp.zeros_like, grads), grads)
+    def means(self, totals: Totals) -> dict[str, Any]:
+        """The history's entries, from totals that are summed over epochs."""
+        raise NotImplementedError
 
-        def value(params: Params) -> Scalar:
-            params = where_frozen(self.frozen, carry.params, params)
-            return gradient(params, dataclasses.replace(self.objective, manual=False))[0]
+    def losses(self, totals: Totals) -> list[Any]:
+        """The totals that must stay finite."""
+        raise NotImplementedError
 
-        loss, state, totals, grads = gradient(carry.params, self.objective)
-        updates, optimizer = self.updates(carry.params, carry.optimizer, grads, loss, value)
-        params = where_frozen(self.frozen, carry.params, optax.apply_updates(carry.params, updates))
-        if self.objective.penalty is not None:
-            totals = jnp.append(totals, self.objective.penalty(carry.params))
-        return Carry(params, where_frozen(self.frozen, carry.state, state), optimizer), totals
+    def calls(self, carry: Carry, batch: Batch) -> list[Call]:
+        """The user's own code in it."""
+        if self.augment is None:
+            return []
+        call = Call(
+            "augment",
+            lambda key, batch: Results(self.augmented(batch, key)),
+            any_key(),
+            spec(batch),
+            trials=8,
+        )
+        new = jax.eval_shape(lambda *given: self.augment(*given), call.fixed, call.rows)  # pyright: ignore
+        for name in ("sample_weight", "mask") if isinstance(new, Batch) else ():
+            if (
+                getattr(new, name) is None
+                and getattr(batch, name) is not None
+                and call.reach([2]) == Reach.ALL
+            ):
+                raise ValueError(
+                    f"augment mixes or moves rows but returns no {name}, so the batch's own would not "
+                    f"line up with them. Treat batch.{name} as you treat the rows, and return it"
+                )
+        return [call]
 
-    def updates(
-        self,
-        params: Params,
-        optimizer: optax.OptState,
-        grads: Params,
-        loss: Any,
-        value: Callable[[Params], Any],
-    ) -> tuple[Any, optax.OptState]:
-        """What the optimiser adds. Line searches and plateau schedules need the loss; others ignore it."""
-        update = optax.with_extra_args_support(self.optimizer).update
-        return update(grads, optimizer, params, value=loss, grad=grads, value_fn=value)
+    def cost(self, carry: Carry, batch: Batch) -> Cost:
+        """That of one row's forward pass."""
+        raise NotImplementedError
+
+    def suited(self, calls: list[Call], cost: Cost, carry: Carry, rows: int, devices: Devices) -> "BaseStep":
+        """The step as it runs best on batches of this many rows."""
+        return self
+
+    def at(self, settings: dict[str, Any]) -> "BaseStep":
+        """The step for a sweep's numbers."""
+        return self
 
     def augmented(self, batch: Batch, key: PRNGKeyArray) -> Batch:
         if self.augment is None:
             return batch
-        result = self.augment(fold_name(key, "(augment)"), batch)
-        if not isinstance(result, Batch):
+        new = self.augment(fold_name(key, "(augment)"), batch)
+        if not isinstance(new, Batch):
             raise TypeError("augment(key, batch) must return a jn.Batch, such as batch._replace(x=new_x)")
-        return result
+        return Batch(*(old if part is None else part for part, old in zip(new, batch, strict=True)))
 
-    def _summed(
-        self,
-        objective: Objective,
-        params: Params,
-        state: State,
-        batch: Batch,
-        rows: Rows,
-        key: PRNGKeyArray,
-        mean_weights: Any,
-    ) -> tuple[Scalar, State, Totals, Params]:
-        """The objective's `value_and_grad`, over all pieces of the batch."""
+
+@dataclass(frozen=True)
+class GradientStep(BaseStep):
+    """Augment a batch, take the gradient, and update the parameters that are not frozen.
+
+    Attributes:
+        pieces: how many parts of the batch go through the network in turn.
+        average: the decay of a running average of the weights.
+        drawing: the user's units that draw for each row, if there are pieces.
+    """
+
+    optimizer: optax.GradientTransformation | Recipe
+    frozen: frozenset[str] = frozenset()
+    pieces: int = 1
+    average: float | None = None
+    drawing: frozenset[str] = frozenset()
+
+    def start(self, carry: Carry, traits: Traits) -> Carry:
+        if carry.optimizer is None:
+            params = units.rescaled(traits.units, carry.params)
+            state = optimizers.start(self.built(traits), without_frozen(self.frozen, params))
+            carry = Carry(params, carry.state, state)
+        else:
+            fresh = jax.eval_shape(
+                partial(optimizers.start, self.built(traits)), without_frozen(self.frozen, carry.params)
+            )
+            if jax.tree.map(jnp.shape, fresh) != jax.tree.map(jnp.shape, carry.optimizer):
+                raise ValueError(
+                    "this run's optimizer state does not fit this optimizer, or other weights are frozen. "
+                    "Give the same ones, or pass run.model to start the optimizer afresh"
+                )
+        first = without_frozen(self.frozen, carry.params), carry.state
+        return carry._replace(average=(carry.average or first) if self.average else None)
+
+    def __call__(
+        self, carry: Carry, batch: Batch, rows: Rows, key: PRNGKeyArray, number: Any, traits: Traits
+    ) -> tuple[Carry, Totals]:
+        batch = self.augmented(batch, key)
 
         def divisors(scored: list[Scored]) -> list[Any]:
-            return [
-                s.count if mean_weights is None else s.count * mean_weights[i] for i, s in enumerate(scored)
-            ]
+            means = traits.mean_weights
+            return [s.count if means is None else s.count * means[index] for index, s in enumerate(scored)]
 
-        def piece(state: State, batch: Batch, rows: Rows, key: PRNGKeyArray, divisors: Any) -> Any:
-            batch = batch if self.devices is None else self.devices.split(batch)
-            return objective.value_and_grad(params, state, batch, key, rows, divisors)
+        def gradient(params: Params, objective: Objective) -> Gradient:
+            scoring = Scoring(number, shares(rows))
+            arguments = params, carry.state, self.devices.split(batch), key, scoring, rows, divisors
+            if self.pieces == 1:
+                return objective.penalized(params, objective.gradient(*arguments))
+            objective = replace(objective, net=drawing_in_place(objective.net, self.drawing, self.pieces))
+            return objective.penalized(params, in_pieces(objective, self.pieces, self.devices, *arguments))
 
-        if self.pieces == 1:
-            return piece(state, batch, rows, key, divisors)
+        def loss_at(free: Params) -> Any:
+            return gradient(
+                where_frozen(self.frozen, carry.params, free), replace(self.objective, manual=False)
+            ).loss
 
-        # Only the counts of this pass are used, so the compiler drops the rest of it.
-        whole = divisors(objective.scored(objective.run(params, state, batch, False), batch, rows))
+        loss, state, totals, grads = gradient(carry.params, self.objective)
+        free, grads = without_frozen(self.frozen, carry.params), without_frozen(self.frozen, grads)
+        updates, optimizer = optimizers.update(
+            self.built(traits), grads, carry.optimizer, free, loss, loss_at
+        )
+        free, state = optax.apply_updates(free, updates), where_frozen(self.frozen, carry.state, state)
+        totals |= {STEPS: 1} if PENALTY in totals else {}
+        if optimizers.skips_bad_batches(optimizer):
+            skipped = carry.state, jax.tree.map(jnp.zeros_like, totals)
+            state, totals = optax.tree.where(jnp.isfinite(loss), (state, totals), skipped)
+        average = carry.average and self._averaged(
+            carry.average, (optimizers.result(optimizer, free), state), number
+        )
+        return Carry(where_frozen(self.frozen, carry.params, free), state, optimizer, average), totals
 
-        def add(sums: Any, part: Any) -> tuple[Any, Any]:
-            index, batch, rows = part
-            loss, state, totals, grads = piece(
-                sums[0], batch, rows, jax.random.fold_in(key, index), lambda _: whole
+    def _averaged(self, old: Weights, new: Weights, number: Any) -> Weights:
+        """The exponential average of all steps so far, in which the first weights have no part."""
+        assert self.average
+        rate = (1 - self.average) / -jnp.expm1((number + 1) * jnp.log1p(self.average - 1))
+        return jax.tree.map(lambda a, b: (a + rate * (b - a)).astype(a.dtype) if is_float(a) else b, old, new)
+
+    def built(self, traits: Traits) -> optax.GradientTransformation:
+        if isinstance(self.optimizer, Recipe):
+            return units.in_units(
+                self.optimizer.build(traits.steps, traits.before.astype(jnp.int32)), traits.units
             )
-            return (state, add_trees(sums[1], grads)), (loss, totals)
+        return self.optimizer
 
-        parts = jax.tree.map(lambda a: a.reshape(self.pieces, -1, *a.shape[1:]), (batch, rows))
-        start = state, jax.tree.map(jnp.zeros_like, params)
-        (state, grads), (losses, totals) = jax.lax.scan(add, start, (jnp.arange(self.pieces), *parts))
-        return losses.sum(), state, totals.sum(axis=0), grads
+    def weights(self, carry: Carry) -> Weights:
+        params, state = carry.average or (optimizers.result(carry.optimizer, carry.params), carry.state)
+        return where_frozen(self.frozen, carry.params, params), state
+
+    def means(self, totals: Totals) -> dict[str, Any]:
+        penalty = {"penalty": totals[PENALTY] / totals[STEPS]} if PENALTY in totals else {}
+        return self.objective.means(totals) | penalty
+
+    def losses(self, totals: Totals) -> list[Any]:
+        names = RAISED, *(term.name("loss") for term in self.objective.terms)
+        return [totals[name] for name in names if name in totals]
+
+    def calls(self, carry: Carry, batch: Batch) -> list[Call]:
+        calls = super().calls(carry, batch)
+        if self.augment is not None:
+            batch = jax.eval_shape(self.augmented, batch, any_key())
+        calls += self.objective.calls(carry.params, carry.state, batch, train=True)
+        if isinstance(self.optimizer, Recipe) or is_sealed(self.optimizer):
+            return calls
+        # It is traced after every callback, and a single array shows any variable that it reads.
+        path, array = next(iter(paths.flatten(carry.params).items()))
+        try:
+            (
+                call := optimizer_call(self.optimizer, jax.tree.map(lambda _: array, paths.put({}, path, 1)))
+            ).fingerprint()
+        except Exception:  # it may have a mask for the whole tree
+            call = optimizer_call(self.optimizer, carry.params)
+        return [*calls, call]
+
+    def cost(self, carry: Carry, batch: Batch) -> Cost:
+        return row_cost(self.objective.net, carry.params, carry.state, batch.x)
+
+    def suited(
+        self, calls: list[Call], cost: Cost, carry: Carry, rows: int, devices: Devices
+    ) -> "GradientStep":
+        calls = [call for call in calls if call.name != "augment"]
+        if self.pieces > 1:
+            return replace(
+                self, pieces=min(self.pieces, rows), drawing=drawing_units(calls, self.pieces, rows)
+            )
+        weights = sum(array.size for array in jax.tree.leaves(carry.params))
+        count = 1 if carry.state or devices.mesh else tuning.pieces(self.objective.net, cost, weights, rows)
+        return replace(self, pieces=count) if count > 1 and apart(calls, [rows, rows // count]) else self
+
+
+def optimizer_call(optimizer: optax.GradientTransformation, params: Params) -> Call:
+    def update(params: Params, _: None) -> Results:
+        state, first = optimizers.start(optimizer, params), lambda p: jax.tree.leaves(p)[0].sum()
+        return Results(
+            None, (state, optimizers.update(optimizer, params, state, params, first(params), first))
+        )
+
+    return Call("the optimizer", update, spec(params))

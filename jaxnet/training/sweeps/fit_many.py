@@ -1,19 +1,26 @@
 """Training many networks at once."""
 
-import inspect
-import math
+import dataclasses
+import logging
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
-from jaxnet.core.errors import require_count
+from jaxnet.core.errors import require_count, suggest
+from jaxnet.io import places
 from jaxnet.training.fit import fit
-from jaxnet.training.options import Options, require_seed
+from jaxnet.training.loop.control import Control
+from jaxnet.training.loop.monitor import read_monitor
+from jaxnet.training.options import DataOptions, LoopOptions, StepOptions, require_seed
+from jaxnet.training.prepare import given_model
+from jaxnet.training.step.devices import choose_devices
 from jaxnet.training.sweeps import grids
 from jaxnet.training.sweeps.grids import Maker
-from jaxnet.training.sweeps.runs import Runs
-from jaxnet.training.sweeps.sweep import Sweep
-from jaxnet.training.sweeps.workers import train_all
+from jaxnet.training.sweeps.groups import Sweep
+from jaxnet.training.sweeps.runs import Runs, links
+from jaxnet.training.sweeps.workers import file_name, train_all
+
+Options = TypeVar("Options", DataOptions, StepOptions, LoopOptions)
 
 
 def fit_many(
@@ -23,7 +30,7 @@ def fit_many(
     *,
     seeds: Iterable[int] = (0,),
     grid: Mapping[str, Iterable[Any]] | None = None,
-    folds: int | None = None,
+    folds: int | Iterable[Any] | None = None,
     bootstrap: bool = False,
     group_size: int | None = None,
     **arguments: Any,
@@ -33,10 +40,11 @@ def fit_many(
     A member that diverges is marked `stopped == "diverged"`, and the others go on.
 
     Args:
-        net: a network or model, a function of settings that makes one, or a dict of these by name.
+        net: whatever `fit` takes, a function of settings that makes one, or a dict of these by name.
         grid: lists of values by name. `net`, `optimizer` and `penalty` may be functions that take those
             names; with no optimizer, `learning_rate` and `weight_decay` go to the default `Recipe`.
-        folds: cross-validate, holding out each of this many parts of the data in turn.
+        folds: cross-validate, holding out each of this many parts of the data in turn. Or the folds
+            themselves, as pairs of the rows to train on and to hold out.
         bootstrap: let each seed train on its own sample of the training rows, drawn with replacement.
         group_size: how many members are computed together. By default it suits the device and its memory.
         arguments: those of `fit`. `devices` shares out the members, and `max_time` is for the whole call.
@@ -44,23 +52,72 @@ def fit_many(
     started = time.monotonic()
     if "seed" in arguments:
         raise TypeError("fit_many takes seeds=[...], not seed")
-    bound = inspect.signature(fit).bind(net, x, y, **arguments)
-    bound.apply_defaults()
-    options = Options(**{name: bound.arguments[name] for name in Options.__annotations__})
-    seeds = _checked(seeds, folds, group_size, options)
+    defaults = fit.__kwdefaults__ or {}
+    for name in arguments.keys() - defaults.keys():
+        raise TypeError(f"fit_many has no argument '{name}'. {suggest(name, defaults)}")
+    given = defaults | arguments
+    batching, stepping, looping = _of(DataOptions, given), _of(StepOptions, given), _of(LoopOptions, given)
+    folds = folds if folds is None or not isinstance(folds, Iterable) else list(folds)
+    seeds = _checked(seeds, folds, group_size, batching)
     nets = net if isinstance(net, Mapping) else {None: net}
-    makers = {
-        name: Maker(one, bound.arguments["optimizer"], bound.arguments["penalty"])
-        for name, one in nets.items()
-    }
+    makers = {name: Maker(one, stepping.optimizer, stepping.penalty) for name, one in nets.items()}
     points = grids.points(grid or {}, makers.values())
-    sweep = Sweep(x, y, options, seeds, folds, bootstrap, group_size)
-    for name, maker in makers.items():
-        sweep.add(maker, [point if name is None else {"net": name} | point for point in points])
-    return train_all(sweep, math.inf if options.max_time is None else started + options.max_time)
+    devices = choose_devices(given["devices"], given["shard"], given_model(net))
+    with Control(stepping, looping, devices, started, file_name(0)) as control:
+        sweep = Sweep(
+            x,
+            y,
+            batching,
+            stepping,
+            looping,
+            devices,
+            seeds,
+            folds,
+            bootstrap,
+            group_size,
+            control.first_rules,
+        )
+        jobs, finished = [], {}
+        for number, (name, maker) in enumerate(makers.items()):
+            jobs += sweep.jobs(
+                maker, {(number, i): p if name is None else {"net": name} | p for i, p in enumerate(points)}
+            )
+        if looping.checkpoint is not None and places.stamp(
+            places.inside(looping.checkpoint, file_name(len(jobs)))
+        ):
+            raise ValueError(
+                f"cannot resume from '{looping.checkpoint}': it holds a sweep with more members or folds. "
+                "Undo the change, or use a new folder"
+            )
+        first = jobs[0].trainer
+        monitor = read_monitor(looping.monitor, first.step.objective.terms, first.validates, False)
+
+        def runs() -> Runs:
+            members = tuple(finished[place] for place in sorted(finished))
+            return Runs(
+                members,
+                links(first.data.objective.terms),
+                bool(looping.patience and monitor.picks_weights),
+                monitor,
+            )
+
+        try:
+            train_all(jobs, looping, control, finished)
+        except Exception as error:
+            error.runs = runs()  # pyright: ignore[reportAttributeAccessIssue]
+            raise
+        if control.signals.stop.is_set():
+            logging.getLogger("jaxnet").warning(
+                "Interrupted: returning the %d members that had begun.", len(finished)
+            )
+    return runs()
 
 
-def _checked(seeds: Any, folds: int | None, group_size: int | None, options: Options) -> list[int]:
+def _of(kind: type[Options], given: dict[str, Any]) -> Options:
+    return kind(**{field.name: given[field.name] for field in dataclasses.fields(kind)})
+
+
+def _checked(seeds: Any, folds: Any, group_size: int | None, options: DataOptions) -> list[int]:
     if not isinstance(seeds, Iterable) or not (seeds := list(seeds)):
         raise ValueError(f"seeds must be a list of one or more seeds, such as range(10); got {seeds!r}")
     for seed in seeds:
@@ -68,7 +125,11 @@ def _checked(seeds: Any, folds: int | None, group_size: int | None, options: Opt
     if group_size is not None:
         require_count("fit_many", group_size=group_size)
     if folds is not None:
-        require_count("fit_many", minimum=2, folds=len(folds) if isinstance(folds, list) else folds)
+        require_count(
+            "fit_many",
+            1 if isinstance(folds, list) else 2,
+            folds=len(folds) if isinstance(folds, list) else folds,
+        )
         if options.validation is not None:
             raise ValueError(
                 "give folds or validation, not both: each fold's held-out rows are its validation data"

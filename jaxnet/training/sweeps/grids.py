@@ -8,12 +8,17 @@ from numbers import Real
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxnet.core.config import required, spelling
 from jaxnet.core.errors import suggest
+from jaxnet.core.layer import Layer
 from jaxnet.losses.penalties import Penalty
 from jaxnet.runtime.model import Model
 from jaxnet.training.step.recipe import Recipe
+
+Point = dict[str, Any]
 
 
 def _parameters(part: Any) -> list[str]:
@@ -22,7 +27,7 @@ def _parameters(part: Any) -> list[str]:
 
 
 def _is_maker(part: Any) -> bool:
-    return callable(part) and not isinstance(part, Model | Penalty)
+    return callable(part) and not isinstance(part, Model | Penalty | Layer)
 
 
 @dataclass(frozen=True)
@@ -38,13 +43,30 @@ class Maker:
         return self.net, self.optimizer or Recipe, self.penalty
 
     def __call__(self, settings: Mapping[str, Any]) -> tuple[Any, Any, Any]:
-        net, optimizer, penalty = (
-            part(**{name: settings[name] for name in _parameters(part) if name in settings})
-            if _is_maker(part)
-            else part
-            for part in self.parts
-        )
-        return net, optimizer, penalty
+        def made(part: Any, finished: Any = ...) -> Any:
+            given = {name: settings[name] for name in _parameters(part) if name in settings}
+            return (
+                finished if finished is not ... and not given else part(**given) if _is_maker(part) else part
+            )
+
+        # Where the grid has nothing for them, the default recipe and a function of weights stay as given.
+        of_weights = _is_maker(self.penalty) and len(required(self.penalty)) == 1
+        optimizer = made(self.optimizer) if self.optimizer else made(Recipe, None)
+        return made(self.net), optimizer, made(self.penalty, self.penalty if of_weights else ...)
+
+    def as_arrays(self, point: Point, names: list[str]) -> list[str]:
+        """Those settings that make the same as arrays as they do as numbers: a function may test for that."""
+
+        def made(names: list[str]) -> Any:
+            return spelling(
+                self(point | {name: jnp.asarray(float(point[name])) for name in names}), rough=True
+            )
+
+        plain = made([])
+        if made(names) == plain:
+            return names
+        names = [name for name in names if made([name]) == plain]
+        return names if made(names) == plain else []
 
 
 def points(grid: Mapping[str, Iterable[Any]], makers: Iterable[Maker]) -> list[dict[str, Any]]:

@@ -1,7 +1,7 @@
 """What `fit_many` gives back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, overload
 
@@ -12,7 +12,7 @@ from jaxnet.layers.ensemble import Ensemble, Link
 from jaxnet.losses.base import unscaled
 from jaxnet.losses.classification import CrossEntropy, TwoClass
 from jaxnet.losses.regression import GaussianNLL
-from jaxnet.training.loop.ledger import scores
+from jaxnet.training.loop.monitor import Monitor
 from jaxnet.training.run import Run
 
 _ROWS_SHOWN = 20
@@ -25,17 +25,14 @@ class Runs(Sequence[Run]):
     members: tuple[Run, ...]
     links: tuple[tuple[str, Link], ...]
     keeps_best: bool
+    monitor: Monitor = field(default_factory=Monitor)
 
     @overload
     def __getitem__(self, index: int) -> Run: ...
     @overload
     def __getitem__(self, index: slice) -> "Runs": ...
     def __getitem__(self, index: int | slice) -> "Run | Runs":
-        return (
-            Runs(self.members[index], self.links, self.keeps_best)
-            if isinstance(index, slice)
-            else self.members[index]
-        )
+        return replace(self, members=self.members[index]) if isinstance(index, slice) else self.members[index]
 
     def __len__(self) -> int:
         return len(self.members)
@@ -44,7 +41,7 @@ class Runs(Sequence[Run]):
     def ranked(self) -> "Runs":
         """The members that trained soundly, best first: `runs.ranked[:5].ensemble`.
 
-        They rank by the validation loss of their models or, without one, by their last training loss.
+        They rank by their models' `monitor`: by default the validation loss, or else the last training loss.
         Members that differ only in their fold rank by their mean, since some folds are easier than others.
         """
         trials: dict[str, list[float]] = {}
@@ -52,7 +49,7 @@ class Runs(Sequence[Run]):
             trials.setdefault(_trial(run), []).append(self._score(run))
         sound = [run for run in self.members if np.isfinite(self._score(run))]
         sound.sort(key=lambda run: (np.mean(trials[_trial(run)]), self._score(run)))
-        return Runs(tuple(sound), self.links, self.keeps_best)
+        return replace(self, members=tuple(sound))
 
     @property
     def best(self) -> Run:
@@ -89,7 +86,7 @@ class Runs(Sequence[Run]):
     def _score(self, run: Run) -> float:
         # Penalties of different strengths cannot be compared, so they are left out.
         history = {name: values for name, values in run.history.items() if name != "penalty"}
-        return float(scores(history)[self._epoch(run)]) if self._trained(run) else np.inf
+        return float(self.monitor.scores(history)[self._epoch(run)]) if self._trained(run) else np.inf
 
     def _sound(self) -> "Runs":
         if not self.ranked:

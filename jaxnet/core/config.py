@@ -1,0 +1,126 @@
+"""Settings objects, and telling when their values alone decide what they compute."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Callable, Hashable, Iterator
+from types import CellType, FunctionType
+from typing import Any, ClassVar, TypeVar
+
+import jax
+import numpy as np
+
+from jaxnet.core.arrays import is_float
+
+T = TypeVar("T")
+
+NOT_COMPILED = {"compiled": False}
+"""Metadata for a field that no compiled program reads, such as an initialiser."""
+
+
+class Config:
+    """The base of frozen dataclasses that must hash, compare and save by value."""
+
+    _follows: ClassVar[dict[str, tuple[str, ...]]] = {}
+    """Methods that are right only for the methods that they were written beside: a `backward`, say."""
+
+    def __init_subclass__(cls) -> None:
+        # An inherited backward would be the gradient of the parent's function, so the general one steps in.
+        for follower, leaders in cls._follows.items():
+            writers = [base for base in cls.__mro__ if vars(base).keys() & {follower, *leaders}]
+            if follower not in vars(writers[0]):
+                setattr(cls, follower, next(vars(b)[follower] for b in writers[::-1] if follower in vars(b)))
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):  # pyright: ignore[reportArgumentType]
+            object.__setattr__(self, field.name, _hashable(getattr(self, field.name)))
+
+
+def _hashable(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return tuple(map(_hashable, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def is_builtin(thing: Any) -> bool:
+    """Whether an object's class is one of jaxnet's own."""
+    return type(thing).__module__.startswith("jaxnet.")
+
+
+def is_users(thing: Config, method: str) -> bool:
+    """Whether this method of an object is the user's own."""
+    function = getattr(type(thing), method, None)
+    own = (base for base in type(thing).__mro__ if base.__module__.startswith("jaxnet."))
+    return function is not None and not any(vars(base).get(method) is function for base in own)
+
+
+def changed(config: T, **fields: Any) -> T:
+    """A copy with these fields. Unlike `dataclasses.replace`, it suits a subclass with its own `__init__`."""
+    config = copy.copy(config)
+    vars(config).update(fields)
+    return config
+
+
+def parts(value: Any) -> Iterator[Config]:
+    """Every settings object in a value, at any depth: a graph's layers, say, and their cells."""
+    if isinstance(value, Config):
+        yield value
+        value = tuple(vars(value).values())
+    for item in value if isinstance(value, tuple) else ():
+        yield from parts(item)
+
+
+def spelling(value: Any, rough: bool = False, depth: int = 400) -> Hashable | None:
+    """All that decides what a value computes, or None if it holds code that only a trace can tell about.
+
+    Built-in settings objects read nothing but their fields, and optax's functions nothing but their closures.
+    A user's code may read anything. A value that has a spelling is called sealed.
+
+    Args:
+        rough: spell numbers and scalar arrays alike, to five digits, and the user's code by its name.
+    """
+    kind = type(value)
+    if rough and (
+        kind in (int, float) or (isinstance(value, jax.Array) and not value.shape and is_float(value))
+    ):
+        return f"{float(value):.5g}"
+    if value is None or kind in (bool, int, float, str, frozenset, jax.sharding.Mesh):
+        return kind, value
+    if isinstance(value, tuple | list) and kind.__module__.startswith(("builtins", "optax.")):
+        items = value
+    elif isinstance(value, Config) and is_builtin(value) and dataclasses.is_dataclass(value):
+        fields = dataclasses.fields(value)  # pyright: ignore[reportArgumentType]
+        items = [getattr(value, field.name) for field in fields if field.metadata != NOT_COMPILED]
+    elif isinstance(value, FunctionType) and value.__globals__.get("__name__", "").startswith("optax."):
+        cells = (None if cell == CellType() else cell.cell_contents for cell in value.__closure__ or ())
+        kind, items = (
+            (value.__module__, value.__qualname__, value.__code__.co_firstlineno),
+            [*cells, value.__defaults__, [*(value.__kwdefaults__ or {}).items()]],
+        )
+    elif not rough:
+        return None
+    elif dataclasses.is_dataclass(value) and kind is not type:
+        items = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    else:
+        return getattr(value, "__qualname__", kind.__qualname__)
+    found: list[Any] = [kind]
+    for item in items:
+        if not depth or (spelled := spelling(item, rough, depth - 1)) is None:
+            return None
+        found.append(spelled)
+    return tuple(found)
+
+
+def is_sealed(value: Any) -> bool:
+    return spelling(value) is not None
+
+
+def required(function: Callable[..., Any]) -> list[str]:
+    """The names of the arguments that a function must be given."""
+    try:
+        arguments = inspect.signature(function).parameters.values()
+    except ValueError:  # some of Python's own, such as an itemgetter, do not tell
+        return []
+    return [
+        a.name for a in arguments if a.default is a.empty and a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)
+    ]

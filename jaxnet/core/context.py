@@ -1,0 +1,136 @@
+"""What a layer may know beyond its input, and the losses that it may raise."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxnet.core.arrays import leading, masked
+from jaxnet.core.paths import Tree, join
+
+Weight = float | Callable[[Any], Any]
+"""A number, or a schedule: a function of the step, such as optax's."""
+
+LAST_STEP = 2**30
+"""Where schedules stand outside training, so that scores from different epochs compare."""
+
+_fold_in = jax.jit(jax.random.fold_in)  # several times faster to call
+
+
+def fold_name(key: PRNGKeyArray, name: str) -> PRNGKeyArray:
+    """A random stream of this name's own, so that adding a node changes no other node's draws."""
+    return _fold_in(key, np.uint32(zlib.crc32(name.encode())))
+
+
+class Scoring(NamedTuple):
+    """What a pass needs if its loss is taken.
+
+    Attributes:
+        shares: each row's part in the batch's mean. None if all rows are here and count alike.
+        first_row: where these rows start in their batch, if that goes through in pieces.
+    """
+
+    step: Any = LAST_STEP
+    shares: Float[Array, " rows"] | None = None
+    first_row: Any = None
+
+
+@jax.tree_util.register_static
+class _Name(str):
+    """Text that passes through JAX's transformations."""
+
+
+class Raised(NamedTuple):
+    """A loss that a layer has raised."""
+
+    name: str
+    values: Float[Array, "..."]
+    mask: Tree
+    weight: Any
+
+    def mean(self, scoring: Scoring) -> Float[Array, ""]:
+        """Over each row's real positions, and then over the rows."""
+        values, others = self.values, tuple(range(1, self.values.ndim))
+        if self.mask is not None and self.mask.shape == values.shape[: self.mask.ndim]:
+            real = jnp.broadcast_to(leading(self.mask, values), values.shape)
+            values = masked(values, real).sum(others) / jnp.maximum(real.sum(others), 1)
+        elif others:
+            values = values.mean(others)
+        if scoring.shares is None:
+            return values.mean()
+        return jnp.where(scoring.shares > 0, jnp.atleast_1d(values) * scoring.shares, 0).sum()
+
+
+@jax.tree_util.register_pytree_node_class
+class Context:
+    """What a layer may know beyond its input.
+
+    Attributes:
+        train: whether this is a training pass.
+        mask: true at real positions and false at padding, with the input's leading axes; a tuple of
+            masks for a layer with several inputs. None where there is no padding.
+        path: the node that is running.
+    """
+
+    def __init__(
+        self,
+        train: bool = False,
+        key: PRNGKeyArray | None = None,
+        mask: Tree = None,
+        path: str = "",
+        scoring: Scoring | None = None,
+    ) -> None:
+        self.train, self._key, self.mask, self.path, self.scoring = train, key, mask, path, scoring
+        self.raised: list[Raised] = []
+
+    @property
+    def key(self) -> PRNGKeyArray:
+        """This node's own random key."""
+        if self._key is None:
+            where = f"node '{self.path}'" if self.path else "this layer"
+            raise ValueError(f"{where} draws random numbers: pass key=jax.random.key(...)")
+        return fold_name(self._key, self.path)
+
+    @property
+    def first_row(self) -> Any:
+        """Where these rows start in their batch, if that goes through in pieces."""
+        return self.scoring and self.scoring.first_row
+
+    def add_loss(self, name: str, values: Float[Array, "..."], weight: Weight = 1.0) -> None:
+        """Add `weight` times the mean of `values` to the loss, and log that mean under `name`.
+
+        Args:
+            values: one for each row or position, or a single one. Padded positions do not count.
+            weight: a number, or a function of the step.
+        """
+        if self.scoring is not None:
+            masks = jax.tree.leaves(self.mask)
+            factor = weight(self.scoring.step) if callable(weight) else weight
+            self.raised.append(Raised(_Name(name), jnp.asarray(values), masks[0] if masks else None, factor))
+
+    def raised_total(self) -> Float[Array, ""]:
+        return sum((r.weight * r.mean(self.scoring or Scoring()) for r in self.raised), jnp.zeros(()))
+
+    def at(self, name: str, mask: Tree, train: bool | None = None) -> "Context":
+        """The context of a part of the running layer."""
+        inner = Context(
+            self.train if train is None else train, self._key, mask, join(self.path, name), self.scoring
+        )
+        inner.raised = self.raised
+        return inner
+
+    def anew(self, **changes: Any) -> "Context":
+        """A context that keeps what is raised in it to itself."""
+        fields = {"train": self.train, "mask": self.mask, "path": self.path, "scoring": self.scoring}
+        return Context(key=self._key, **fields | changes)
+
+    def tree_flatten(self) -> tuple[Tree, tuple[bool, str]]:
+        return (self._key, self.mask, self.scoring), (self.train, self.path)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[bool, str], arrays: Tree) -> Self:
+        return cls(static[0], arrays[0], arrays[1], static[1], arrays[2])

@@ -1,0 +1,128 @@
+"""Keeping padding out of units and losses that know nothing of it."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Literal
+from jaxtyping import Array, Bool
+
+from jaxnet.core import axes, traces
+from jaxnet.core.arrays import is_float, leading, masked, spec
+from jaxnet.core.operations import Reach
+from jaxnet.core.paths import Tree
+
+Mask = Bool[Array, "rows ..."]
+
+
+class Positions(NamedTuple):
+    """How a function treats padded axes: its reach along them, and for each output whether it keeps them."""
+
+    reach: Reach
+    kept: Tree
+
+
+def map_masked(function: Callable[[Array, Mask], Any], x: Tree, mask: Tree) -> Tree:
+    """`x` with `function(array, its mask)` in place of every array that has a mask."""
+    return jax.tree.map(
+        lambda m, part: part if m is None or part is None else function(part, m),
+        mask,
+        x,
+        is_leaf=lambda m: m is None,
+    )
+
+
+def without_padding(x: Tree, mask: Tree) -> Tree:
+    return map_masked(masked, x, mask)
+
+
+def covers_features(x: Tree, mask: Tree) -> bool:
+    """Whether the last axis of some floats is one of positions, as it is after `v[..., 0]`."""
+    found = []
+    map_masked(lambda array, m: found.append(is_float(array) and array.ndim == m.ndim), x, mask)
+    return any(found)
+
+
+def reads_last(function: Callable[..., Tree], *args: Tree) -> bool:
+    """Whether a function computes anything from its last argument."""
+    program = traces.trace(function, *spec(args))[0].jaxpr
+    live = {v for v in program.outvars if not isinstance(v, Literal)}
+    for equation in reversed(program.eqns):
+        if live.intersection(equation.outvars):
+            live.update(v for v in equation.invars if not isinstance(v, Literal))
+    return bool(live.intersection(program.invars[-len(jax.tree.leaves(args[-1])) :]))
+
+
+def positions(function: Callable[[Tree, Tree, Tree], Tree], fixed: Tree, x: Tree, mask: Tree) -> Positions:
+    """Follow each padded axis through `function(fixed, x, mask)`. `kept` is None if that cannot be done."""
+    shapes = [m.shape for m in jax.tree.leaves(mask)]
+    reach, kept = Reach.OWN, None
+    for axis in range(1, max(map(len, shapes))):
+        # An input without a mask may line up with those that have one, or just happen to be as long.
+        for lined_up in True, False:
+            if (found := _along(axis, function, fixed, x, mask, shapes if lined_up else [])) is not None:
+                break
+        else:
+            return Positions(Reach.ALL, None)
+        outcomes, structure = jax.tree.flatten(found, is_leaf=lambda part: isinstance(part, axes.Outcome))
+        reach |= axes.joint(o.reach if o.axis in (None, axis) else Reach.ALL for o in outcomes)
+        here = structure.unflatten(o.axis == axis for o in outcomes)
+        reach |= Reach.ALL if kept not in (None, here) else Reach.OWN
+        kept = here if kept is None else jax.tree.map(min, kept, here)
+    # Where rows affect each other, one row's padding reaches another's real positions.
+    across = _along(0, function, fixed, x, mask, [shape[:1] for shape in shapes])
+    if across is None or any(Reach.EARLIER in outcome.reach for outcome in axes.outcomes(across)):
+        return Positions(Reach.ALL, kept)
+    return Positions(reach, kept)
+
+
+def _along(axis: int, function: Any, fixed: Tree, x: Tree, mask: Tree, alike: list[tuple[int, ...]]) -> Tree:
+    length = min(m.shape[axis] for m in jax.tree.leaves(mask) if m.ndim > axis) if axis else 0
+
+    def arguments(size: int) -> tuple[Tree, Tree, Tree]:
+        def resized(array: Any, resizes: bool) -> jax.ShapeDtypeStruct:
+            shape = [n if isinstance(n, int) else 2 for n in array.shape]  # an export's rows are a symbol
+            shape[axis : axis + resizes] = [size] * resizes
+            return jax.ShapeDtypeStruct(tuple(shape), array.dtype)
+
+        def of(array: Any) -> jax.ShapeDtypeStruct:
+            return resized(array, any(len(s) > axis and array.shape[: len(s)] == s for s in alike))
+
+        sized = map_masked(lambda array, m: resized(array, m.ndim > axis), spec(x), mask)
+        masks = jax.tree.map(lambda m: resized(m, m.ndim > axis), mask)
+        return spec(fixed), jax.tree.map(of, sized), masks
+
+    # Shorter ones, so that they suit a table with a vector for each position.
+    return axes.follow(function, arguments, (length - 1, length - 2) if length > 3 else (2, 3))
+
+
+def with_stand_ins(x: Tree, mask: Tree) -> Tree:
+    """`x` with each row's first real position in its padding. Zeros would make `v / norm(v)` NaN."""
+
+    def filled(array: Array, mask: Mask) -> Array:
+        real = mask.reshape(mask.shape[0], -1)
+        flat = array.reshape(*real.shape, *array.shape[mask.ndim :])
+        first = jnp.take_along_axis(flat, leading(real.argmax(1), flat), 1)
+        first = jax.lax.stop_gradient(jnp.where(leading(real.any(1), flat), first, jnp.ones_like(first)))
+        return jnp.where(leading(real, flat), flat, first).reshape(array.shape)
+
+    return map_masked(filled, x, mask)
+
+
+def real_first(x: Tree, mask: Bool[Array, "rows positions"], undo: bool = False) -> Tree:
+    """Arrays with each row's real positions moved to its start, where they would be without padding."""
+    order = jnp.argsort(~mask, axis=1, stable=True)
+    order = jnp.argsort(order, axis=1) if undo else order
+    return jax.tree.map(
+        lambda a: jnp.take_along_axis(a, leading(order, a), 1) if a.shape[:2] == mask.shape else a, x
+    )
+
+
+def common(mask: Tree) -> Mask | None:
+    """Where every input is real, if their masks have one shape."""
+    masks = jax.tree.leaves(mask)
+    if any(a.shape != b.shape for a, b in itertools.pairwise(masks)):
+        return None
+    return jnp.stack(masks).all(axis=0) if len(masks) > 1 else masks[0]

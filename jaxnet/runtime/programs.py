@@ -1,0 +1,103 @@
+"""The one rule for reusing compiled code: by what it computes.
+
+Identity or equality would be wrong both ways. Two calls of `optax.adam(1e-3)` give different objects for one
+computation, and one function gives different computations if it reads a variable that has changed. So code is
+traced and known by its program's fingerprint. Sealed code is spared the trace, as its spelling tells as much.
+"""
+
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import jax
+from jax.extend.core import jaxpr_as_fun
+
+from jaxnet.core import traces
+from jaxnet.core.config import spelling
+from jaxnet.core.paths import Tree
+from jaxnet.runtime.device import Tuning, compiled, modes
+
+T = TypeVar("T")
+
+
+class Recent:
+    """The values that were asked for most lately, up to a fixed number."""
+
+    def __init__(self, capacity: int, drop: Callable[[Any], Any] = lambda _: None) -> None:
+        self._values: OrderedDict[Hashable, Any] = OrderedDict()
+        self._capacity, self._drop, self._lock = capacity, drop, threading.RLock()
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        with self._lock:
+            if key in self._values:
+                self._values.move_to_end(key)
+                return self._values[key]
+            value = self._values[key] = make()
+            if len(self._values) > self._capacity:
+                self._drop(self._values.popitem(last=False)[1])
+            return value
+
+
+# Each program keeps a hundred or more memory maps, and a process may have 65,530.
+_compiled = Recent(96, drop=lambda function: function.clear_cache())
+
+
+def shapes(tree: Tree) -> Hashable:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *[(leaf.shape, leaf.dtype) if hasattr(leaf, "shape") else type(leaf) for leaf in leaves]
+
+
+class Program:
+    """`function(code, *arrays)`, compiled. `function` is jaxnet's own; `code` may hold the user's.
+
+    The user's code is read once for each shape of the arrays, and again after `forget`.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], code: Any, tuning: Tuning = None, **options: Any
+    ) -> None:
+        self._function, self._spelling = functools.partial(function, code), spelling(code)
+        self._compile = functools.partial(compiled, tuning=tuning, **options)
+        leaves, structure = jax.tree.flatten(options)
+        self._key = function, tuning, structure, *leaves
+        self.forget()
+
+    def forget(self) -> None:
+        self._known = Recent(64)
+
+    def __call__(self, *arrays: Tree) -> Any:
+        return self.compiled_for(*arrays)(*arrays)
+
+    def compiled_for(self, *arrays: Tree) -> Callable[..., Any]:
+        key = self._key, shapes(arrays), modes()
+        return self._known.get(key, lambda: self._find(key, arrays))
+
+    def _find(self, key: Hashable, arrays: Tree) -> Callable[..., Any]:
+        if self._spelling is not None:
+            return _compiled.get(
+                (key, self._spelling), lambda: self._compile(functools.partial(self._function))
+            )
+        program, results = traces.trace(self._function, *arrays)
+        fingerprint, structure = traces.fingerprint(program), jax.tree.structure(results)
+
+        # It is the trace that is compiled, since the user's code may trace differently by now.
+        def replay(*arrays: Tree) -> Any:
+            return structure.unflatten(jaxpr_as_fun(program)(*jax.tree.leaves(arrays)))
+
+        unique = object() if fingerprint.endswith(traces.OPAQUE) else None
+        return _compiled.get((key, fingerprint, structure, unique), lambda: self._compile(replay))
+
+
+def remembered(function: Callable[..., T]) -> Callable[..., T]:
+    """For a `function(code, *arrays)` that reads only shapes: keep its answers for sealed code."""
+    answers = Recent(512)
+
+    @functools.wraps(function)
+    def answer(code: Any, *arrays: Tree) -> T:
+        if (spelled := spelling(code)) is None:
+            return function(code, *arrays)
+        return answers.get((spelled, shapes(arrays), modes()), lambda: function(code, *arrays))
+
+    return answer

@@ -1,0 +1,188 @@
+"""From a user's choices to checked data, first weights and a step."""
+
+import zlib
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxnet.core.arrays import as_jax, on_host, spec
+from jaxnet.core.layer import Layer
+from jaxnet.gradients.objective import Batch, make_objective
+from jaxnet.gradients.terms import read_terms
+from jaxnet.runtime.chunks import take
+from jaxnet.runtime.inputs import checksum
+from jaxnet.runtime.model import Model
+from jaxnet.runtime.weights import check_weights
+from jaxnet.training.data.dataset import Dataset
+from jaxnet.training.data.examples import Examiner, is_ragged
+from jaxnet.training.data.splitting import Rows
+from jaxnet.training.data.streams import open_source
+from jaxnet.training.options import DataOptions, StepOptions
+from jaxnet.training.run import Latest, Run
+from jaxnet.training.step.carry import Carry, Traits
+from jaxnet.training.step.devices import Devices
+from jaxnet.training.step.freezing import frozen_paths, with_fixed_statistics
+from jaxnet.training.step.measuring import measure, with_fresh
+from jaxnet.training.step.own import OwnStep, Step
+from jaxnet.training.step.recipe import Recipe, default_epochs, suited_recipe
+from jaxnet.training.step.step import BaseStep, GradientStep
+
+Start = Layer | Model | Run | Step
+"""What training starts from."""
+
+
+@dataclass(frozen=True)
+class Member:
+    """One network to train.
+
+    Attributes:
+        settings: what the user knows it by.
+        varied: those settings that reach the compiled program as numbers.
+    """
+
+    start: Start
+    seed: int
+    rows: Rows | None
+    held_rows: Rows | None
+    settings: dict[str, Any]
+    varied: dict[str, float] = field(default_factory=dict)
+    resampled: bool = False
+
+    @property
+    def earlier(self) -> Latest:
+        """Where the run that it goes on from stood, if there is one."""
+        return self.start.latest if isinstance(self.start, Run) else Latest()
+
+    def net(self, shapes: Carry) -> Layer:
+        return model_of(self.start, shapes).net if isinstance(self.start, Step) else network_of(self.start)
+
+    def draws(self) -> int:
+        """The seed of its draws. Given weights enter it, or repeated calls would repeat the draws."""
+        if self.earlier.carry:
+            return self.earlier.draws
+        arrays = jax.tree.leaves(given_model(self.start))
+        return zlib.crc32(np.uint32([checksum(on_host(a)) for a in arrays]).tobytes(), self.seed)
+
+
+def given_model(start: Any) -> Model | None:
+    return start.model if isinstance(start, Run) else start if isinstance(start, Model) else None
+
+
+def network_of(start: Any) -> Any:
+    model = given_model(start)
+    return model.net if model else start
+
+
+def model_of(start: Start, carry: Carry) -> Model:
+    """The shapes of the model that this carry stands for."""
+    if isinstance(start, Step):
+        return jax.eval_shape(start.model, carry.optimizer)
+    return Model(network_of(start), spec(carry.params), spec(carry.state))
+
+
+def first_carry(start: Start, seed: int, batch: Batch, devices: Devices, batch_size: int | None) -> Carry:
+    def drawn(key: Any) -> Carry:
+        if isinstance(start, Step):
+            return Carry(
+                {}, {}, start.init(key, as_jax(batch if is_ragged(batch) else take(batch, slice(batch_size))))
+            )
+        params, state = network_of(start).init(key, spec(batch.x))
+        return Carry(params, state)
+
+    if isinstance(start, Run) and start.latest.carry:
+        return start.latest.carry
+    if model := given_model(start):
+        check_weights(model.net, model.params, model.state, spec(batch.x))
+        return Carry(model.params, model.state)
+    if devices.shard:  # each device draws its own part, and none ever holds the whole
+        return jax.jit(lambda seed: devices.settle(drawn(jax.random.key(seed)))[0])(np.uint32(seed))
+    return drawn(jax.random.key(seed))
+
+
+def read_data(
+    start: Start, seed: int, x: Any, y: Any, options: DataOptions, scoring: StepOptions, devices: Devices
+) -> tuple[Dataset, dict[int, Carry]]:
+    """The checked data and, under their seed, the first weights that it was checked with."""
+    net, model = Layer() if isinstance(start, Step) else network_of(start), given_model(start)
+    if not isinstance(net, Layer):
+        raise TypeError(f"expected a network such as jn.Sequential(...), got {type(net).__name__}")
+    targets = any(term.loss.needs_targets for term in read_terms(net, scoring.loss, scoring.metrics))
+    given = Batch(x, y, options.sample_weight, options.mask)
+    source = open_source(given, options.class_weight, net, targets, model.columns if model else ())
+    carry = first_carry(start, seed, source.first, devices, options.batch_size)
+    shapes = model_of(start, carry)
+    objective = make_objective(shapes.net, scoring.loss, scoring.metrics)
+    return Dataset(source, Examiner(objective, shapes, options.class_weight), options), {seed: carry}
+
+
+def make_step(
+    start: Start,
+    options: StepOptions,
+    data: Dataset,
+    rows: Rows | None,
+    shapes: Carry,
+    epochs: int | None,
+    devices: Devices,
+    first_rules: bool,
+) -> BaseStep:
+    if isinstance(start, Run) and start.latest.carry and not start.latest.carry.params:
+        raise TypeError(
+            "this run was made by a jn.Step. To go on, let that step's init return run.optimizer_state"
+        )
+    if isinstance(start, Step):
+        _refuse_beside_own_step(options, data)
+        objective = replace(data.objective, net=make_objective(model_of(start, shapes).net, options.loss).net)
+        return OwnStep(objective, options.augment, devices, start)
+    optimizer, model = options.optimizer, given_model(start)
+    if optimizer is None:
+        optimizer = suited_recipe(model.params) if model and not first_rules else Recipe()
+    elif isinstance(optimizer, Recipe) and type(optimizer) is not Recipe:  # the user's own, used as given
+        optimizer = optimizer.build(
+            (epochs or default_epochs(data.steps_per_epoch(rows))) * data.steps_per_epoch(rows)
+        )
+    elif not (isinstance(optimizer, Recipe) or (hasattr(optimizer, "init") and hasattr(optimizer, "update"))):
+        raise TypeError(
+            f"optimizer must be one of optax's, such as optax.adam(1e-3), or a jn.Recipe; got {optimizer!r}"
+        )
+    frozen = frozen_paths(options.freeze, options.trainable, shapes.params, shapes.state)
+    net = with_fixed_statistics(network_of(start), frozen, shapes.state)
+    objective = make_objective(
+        net, options.loss, (), options.penalty, options.backprop, bool(options.precision)
+    )
+    objective = replace(objective, terms=data.objective.terms)
+    return GradientStep(
+        objective, options.augment, devices, optimizer, frozen, options.accumulate, options.average
+    )
+
+
+def traits_of(
+    member: Member, draws: int, step: BaseStep, data: Dataset, shapes: Carry, epochs: int, measures: bool
+) -> Traits:
+    dtype, rows, steps, units = jax.dtypes.canonicalize_dtype(float), member.rows, 0, {}
+    if isinstance(step, GradientStep) and isinstance(step.optimizer, Recipe):
+        steps = epochs * data.steps_per_epoch(rows)
+        if measures:
+            if id(rows) not in data.units:  # members that differ only in their seed share their rows
+                data.units[id(rows)] = rows, measure(data, rows, shapes[:2], step.frozen)
+            model = given_model(member.start)
+            units = with_fresh(data.units[id(rows)][1], model and model.params)
+    means = None if rows is None else data.examples.mean_weights(data.objective.terms, rows)
+    varied = {name: np.asarray(value, dtype) for name, value in member.varied.items()}
+    return Traits(
+        np.uint32(draws),
+        np.uint32(member.earlier.steps % 2**32),
+        np.asarray(steps, dtype),
+        varied,
+        means,
+        units,
+    )
+
+
+def _refuse_beside_own_step(options: StepOptions, data: Dataset) -> None:
+    for name, value in vars(options).items():
+        if name not in ("loss", "metrics", "augment") and value not in (None, (), 1):
+            raise ValueError(f"{name}= belongs to fit's own step. With a jn.Step, do that in its update")
+    if data.options.validation is not None and not data.objective.terms:
+        raise ValueError("validation needs a loss= by which to score the step's model")

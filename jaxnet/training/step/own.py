@@ -1,0 +1,88 @@
+"""A training step that the user writes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from jaxnet.core import traces
+from jaxnet.core.arrays import describe, spec
+from jaxnet.core.config import Config
+from jaxnet.core.paths import Tree
+from jaxnet.gradients.objective import ROWS, Batch, Rows, Totals
+from jaxnet.runtime.calls import Call, Results, any_key
+from jaxnet.runtime.cost import Cost, program_cost
+from jaxnet.runtime.model import Model
+from jaxnet.training.step.carry import Carry, Traits, Weights
+from jaxnet.training.step.step import BaseStep
+
+
+class Step(Config):
+    """A pure training step of your own, which `fit` and `fit_many` take in place of a network.
+
+    Its state is any pytree of arrays: several networks' weights and their optimisers' states, say.
+    """
+
+    def init(self, key: PRNGKeyArray, batch: Batch) -> Tree:
+        """The first state, for batches like this one."""
+        raise NotImplementedError(f"{type(self).__name__} needs an init(key, batch) method")
+
+    def update(self, state: Tree, batch: Batch, key: PRNGKeyArray) -> tuple[Tree, dict[str, Any]]:
+        """The next state, and numbers by name whose means over each epoch make the history."""
+        raise NotImplementedError(f"{type(self).__name__} needs an update(state, batch, key) method")
+
+    def model(self, state: Tree) -> Model:
+        """The model that validation scores and the run returns."""
+        raise NotImplementedError(f"{type(self).__name__} needs a model(state) method")
+
+
+@dataclass(frozen=True)
+class OwnStep(BaseStep):
+    step: Step
+
+    def __call__(
+        self, carry: Carry, batch: Batch, rows: Rows, key: PRNGKeyArray, number: Any, traits: Traits
+    ) -> tuple[Carry, Totals]:
+        state, logs = self._update(carry.optimizer, self.devices.split(self.augmented(batch, key)), key)
+        count = len(jax.tree.leaves(batch)[0])
+        return Carry({}, {}, state), {name: jnp.mean(value) * count for name, value in logs.items()} | {
+            ROWS: count
+        }
+
+    def _update(self, state: Tree, batch: Batch, key: PRNGKeyArray) -> tuple[Tree, dict[str, Any]]:
+        result = self.step.update(state, batch, key)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict) and result[1]):
+            raise TypeError(
+                "update must return the new state and a dict of numbers, as (state, {'loss': loss})"
+            )
+        if spec(result[0]) != spec(state):
+            raise TypeError(
+                f"update must return a state with the shapes and dtypes that it got, {describe(state)}; "
+                f"got {describe(result[0])}"
+            )
+        return result
+
+    def weights(self, carry: Carry) -> Weights:
+        model = self.step.model(carry.optimizer)
+        return model.params, model.state
+
+    def means(self, totals: Totals) -> dict[str, Any]:
+        return {name: total / totals[ROWS] for name, total in totals.items() if name != ROWS}
+
+    def losses(self, totals: Totals) -> list[Any]:
+        return [total for name, total in totals.items() if "loss" in name]
+
+    def cost(self, carry: Carry, batch: Batch) -> Cost:
+        call = self.calls(carry, batch)[-1]
+        return program_cost(
+            traces.trace(call.function, call.fixed, None)[0], 3 * jax.tree.leaves(batch)[0].shape[0]
+        )
+
+    def calls(self, carry: Carry, batch: Batch) -> list[Call]:
+        given = spec(carry.optimizer), jax.eval_shape(self.augmented, batch, any_key()), any_key()
+        return [
+            *super().calls(carry, batch),
+            Call("the step", lambda given, _: Results(None, self._update(*given)), given),
+        ]
