@@ -57,7 +57,7 @@ def test_too_many_devices():
 
 
 WORKER = """
-import sys, jax
+import os, signal, sys, jax, numpy as np, optax
 address, index, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 1)
@@ -67,7 +67,7 @@ from jaxnet.io import archive
 from test_devices import OPTIONS, X, Y, noisy_net
 
 write = archive.write
-archive.write = lambda *args, **entries: (print("wrote"), write(*args, **entries))
+archive.write = lambda path, **entries: (path and print("wrote"), write(path, **entries))
 options = OPTIONS | {"devices": "all", "checkpoint": folder, "callbacks": [lambda run: print("called")]}
 jn.fit(noisy_net(), X, Y, **options | {"epochs": 2})
 run = jn.fit(noisy_net(), X, Y, **options)
@@ -75,10 +75,31 @@ runs = jn.fit_many(noisy_net(), X, Y, seeds=[1, 2, 0], devices="all", **OPTIONS)
 archive.write = write
 jn.save(f"{folder}/lone-{index}", run.model)
 jn.save(f"{folder}/member-{index}", runs[2].model)
-try:
-    jn.fit(noisy_net(), X + index, Y, devices="all", **OPTIONS)
-except jn.DataError as error:
-    print(error)
+
+divided = OPTIONS | {"devices": "all", "shard": True, "checkpoint": f"{folder}/divided"}
+jn.fit(noisy_net(), X, Y, **divided | {"epochs": 2})
+model = jn.fit(noisy_net(), X, Y, callbacks=[lambda run: run.model(X)], **divided).model
+assert model.params["dense_0"]["w"].addressable_shards[0].data.shape == (4, 4)
+assert np.allclose(model(X), run.model(X), atol=1e-3)
+jn.save(f"{folder}/whole", model)
+
+pauses = {"callbacks": [print]}, {"checkpoint": f"{folder}/alone"}
+for change in *pauses, {"optimizer": optax.adam(0.1)}, {"x": X + 1}:
+    try:
+        jn.fit(noisy_net(), **{"x": X, "y": Y, "devices": "all"} | OPTIONS | ({} if index else change))
+    except jn.DataError as error:
+        print("refused:", error)
+
+
+def batches():
+    if index and next(passes) == 3:
+        os.kill(os.getpid(), signal.SIGINT)
+    yield X, Y
+
+
+passes = iter(range(10**6))
+endless = {"loss": OPTIONS["loss"], "optimizer": optax.sgd(0.1), "devices": "all", "epochs": 10**6}
+print(jn.fit(noisy_net(), batches, **endless).stopped)
 """
 
 
@@ -103,7 +124,8 @@ def test_two_processes_equal_one_device_and_one_of_them_prints_and_writes(tmp_pa
         False,
         False,
     )
-    assert "same data" in first
+    for output in first, second:
+        assert (output.count("refused: the processes differ"), output.split()[-1]) == (4, "interrupted")
     expected = jn.fit(noisy_net(), X, Y, **OPTIONS).model
-    for name in "lone-0", "lone-1", "member-0", "member-1":
+    for name in "lone-0", "lone-1", "member-0", "member-1", "whole":
         assert_close(jn.load(tmp_path / name).params, expected.params, 1e-4)

@@ -1,5 +1,6 @@
 """Array helpers that layers and losses share."""
 
+import math
 from typing import Any
 
 import jax
@@ -41,6 +42,12 @@ def float_type(x: Any) -> Any:
 def filled(size: int, value: float, dtype: Any) -> Float[Array, " size"]:
     """A new vector of parameters. `jnp.full` would compile a program for each size."""
     return jax.device_put(np.full(size, value, dtype))
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An array that JAX takes onto a CPU without a copy. Pages that are never written cost nothing."""
+    memory = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 
 
 def is_float(x: Any) -> bool:

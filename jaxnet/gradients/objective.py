@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxnet.core import paths, walk
+from jaxnet.core import walk
 from jaxnet.core.arrays import add_trees, as_jax, is_float, leading, masked, spec
 from jaxnet.core.config import Config, is_sealed, is_users, parts
 from jaxnet.core.context import LAST_STEP, Scoring
@@ -17,6 +17,7 @@ from jaxnet.core.errors import ShapeError
 from jaxnet.core.layer import Context, Layer, Params, Pass, State, as_mask, pull_back
 from jaxnet.core.paths import Tree
 from jaxnet.core.routing import zero_filled
+from jaxnet.gradients.precision import mixed
 from jaxnet.gradients.terms import Losses, Metrics, Pair, Term, Values, read_terms
 from jaxnet.layers.shaping import Flatten, FlattenForLoss
 from jaxnet.losses.penalties import Penalty, as_penalty
@@ -91,16 +92,18 @@ class Gradient(NamedTuple):
 
 @dataclass(frozen=True)
 class Objective(Config):
-    """What training minimises: each term's weighted mean loss, what layers raise, and a penalty."""
+    """What training minimises: each term's weighted mean loss, what layers raise, and a penalty.
+
+    Attributes:
+        exact: the paths of weights that stay in float32 under `bfloat16`.
+    """
 
     net: Layer
     terms: tuple[Term, ...]
     penalty: Penalty | None = None
     manual: bool = True
     bfloat16: bool = False
-
-    def run(self, params: Params, state: State, x: Tree, ctx: Context) -> Pass:
-        return self.net.run(self._narrowed(params, ctx), state, x, ctx)
+    exact: frozenset[str] = frozenset()
 
     def evaluated(
         self, params: Params, state: State, batch: Batch, rows: Rows, key: PRNGKeyArray | None
@@ -143,9 +146,11 @@ class Objective(Config):
             divisors: gives what each term's weighted sum is divided by, if not the sum of the weights.
         """
 
+        net = mixed(self.net, self.exact, self.manual) if self.bfloat16 else self.net
+
         def forward(params: Params) -> tuple[Scalar, tuple[State, Totals, Any]]:
             ctx = Context(True, key, batch.mask, scoring=scoring)
-            done = self.run(params, state, batch.x, ctx)
+            done = net.run(params, state, batch.x, ctx)
             scored = self.scored(done, batch, rows, scoring.step)
             if not self.manual and any(s.weight is not None for s in scored):
                 scored = self.scored(
@@ -179,7 +184,7 @@ class Objective(Config):
                 lambda y, d, s=s: d if d is None else s.keep(d).reshape(y.shape), term.part(done.y), doutputs
             )
             dy = dy | {term.output: doutputs} if term.output else doutputs
-        grads, _ = pull_back(self.net, self._narrowed(params, ctx), done.cache, zero_filled(done.y, dy))
+        grads, _ = pull_back(net, params, done.cache, zero_filled(done.y, dy))
         return Gradient(loss, new_state, totals, jax.tree.map(lambda g, p: g.astype(p.dtype), grads, params))
 
     def penalized(self, params: Params, found: Gradient) -> Gradient:
@@ -258,19 +263,6 @@ class Objective(Config):
             part = jax.tree.map(lambda o, s=s: _guarded(o, s.weight) if is_float(o) else o, term.part(y))
             y = y | {term.output: part} if term.output else part
         return y
-
-    def _narrowed(self, params: Params, ctx: Context) -> Params:
-        if not self.bfloat16:
-            return params
-        # A table's rows are looked up, and their gradients summed, so it stays as it is.
-        tables = {walk.owner(self.net, path) for path, layer in walk.layers(self.net) if layer.id_limit}
-        return jax.tree.map_with_path(
-            lambda keys, p, weight: (
-                p.astype(jnp.bfloat16) if weight and paths.name_of(keys[:-1]) not in tables else p
-            ),
-            params,
-            paths.weights(params),
-        )
 
 
 def shares(rows: Rows) -> Float[Array, " rows"] | None:

@@ -4,19 +4,19 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import numpy as np
 import safetensors
 
-from jaxnet.core.arrays import on_host
+from jaxnet.core.arrays import aligned_zeros, on_host
 from jaxnet.io import limits, places
 from jaxnet.io.codec import Encoder, decode
 from jaxnet.io.places import FilePath
 
 FORMAT = 1
-_DTYPES = {"bool": "BOOL", "bfloat16": "BF16", "complex64": "C64"}  # the others are named by kind and bits
+_DTYPES = [*map(np.dtype, ("?", *"bBhHiIqQefdF", jax.numpy.bfloat16))]
 
 
 class FileError(ValueError):
@@ -32,7 +32,8 @@ def write(path: FilePath | None, **entries: Any) -> None:
     contents = json.dumps({name: encoder.encode(value, name) for name, value in entries.items()})
     arrays, header, size = dict(sorted(encoder.arrays.items())), {}, 0
     for name, array in arrays.items():
-        kind = _DTYPES.get(array.dtype.name, f"{array.dtype.kind.upper()}{8 * array.dtype.itemsize}")
+        if (kind := _name(array.dtype)) not in map(_name, _DTYPES):
+            raise TypeError(f"cannot save '{name}', which has the dtype {array.dtype}. Convert it to floats")
         header[name] = {
             "dtype": kind,
             "shape": array.shape,
@@ -91,16 +92,17 @@ class Archive:
         arrays: bool = True,
     ) -> None:
         self.path, self._custom, self._arrays = path, [custom] if callable(custom) else list(custom), {}
-        with places.local(path) as local:
-            with local.open("rb") as raw, self.blamed():
-                limits.check_sizes(raw.read(8), local.stat().st_size)
-            damage = self.blamed("is truncated, damaged or not a safetensors file")
-            with damage, safetensors.safe_open(local, "numpy", backend="pread") as file:
-                metadata = file.metadata() or {}
+        with places.local(path) as local, local.open("rb") as file:
+            with self.blamed():
+                limits.check_sizes(start := file.read(8), local.stat().st_size)
+            with self.blamed("is truncated, damaged or not a safetensors file"):
+                with safetensors.safe_open(local, "numpy"):  # which checks the header against the file
+                    header = json.loads(file.read(int.from_bytes(start, "little")))
+                metadata, offset = header.pop("__metadata__", None) or {}, file.tell()
                 _check_format(path, metadata)
                 checksum = _Checksum(metadata.get("contents", ""))
-                for name in sorted(file.keys()) if arrays else ():
-                    checksum.add(name, array := file.get_tensor(name))
+                for name in sorted(header) if arrays else ():
+                    checksum.add(name, array := _read(file, offset, header[name]))
                     self._arrays[name] = place(name, array)
         if arrays and metadata.get("sha256") != checksum.text:
             raise FileError(f"'{path}' is damaged: its checksum does not match. Restore it from a copy")
@@ -125,6 +127,19 @@ class Archive:
             raise
         except Exception as error:
             raise FileError(f"'{self.path}' {verdict}: {str(error) or type(error).__name__:.500}") from error
+
+
+def _read(file: BinaryIO, start: int, entry: dict[str, Any]) -> np.ndarray:
+    """An array, in memory that JAX can take as it is. The library's own would be copied again."""
+    dtype = next(dtype for dtype in _DTYPES if _name(dtype) == entry["dtype"])
+    array = aligned_zeros(tuple(entry["shape"]), dtype)
+    file.seek(start + entry["data_offsets"][0])
+    file.readinto(array.reshape(-1).view(np.uint8).data)  # pyright: ignore[reportAttributeAccessIssue]
+    return array
+
+
+def _name(dtype: np.dtype) -> str:
+    return {"bool": "BOOL", "bfloat16": "BF16"}.get(dtype.name, f"{dtype.kind.upper()}{8 * dtype.itemsize}")
 
 
 def _check_format(path: FilePath, metadata: dict[str, str]) -> None:

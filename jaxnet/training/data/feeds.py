@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from jaxnet.core.arrays import spec, with_rows
+from jaxnet.core.arrays import aligned_zeros, spec, with_rows
 from jaxnet.core.paths import Tree
 from jaxnet.gradients.objective import Batch
 from jaxnet.runtime.chunks import take
@@ -98,10 +98,7 @@ def with_room(data: Batch) -> Batch:
     room = _ONE_KERNEL // widest if rows * widest <= _ONE_KERNEL else math.ceil(rows / step) * step
 
     def lengthened(array: np.ndarray, shape: jax.ShapeDtypeStruct) -> np.ndarray:
-        # JAX takes aligned memory as it is, and the pages that are never written cost nothing.
-        size = shape.size * shape.dtype.itemsize
-        memory = np.zeros(size + 64, np.uint8)
-        longer = memory[-memory.ctypes.data % 64 :][:size].view(shape.dtype).reshape(shape.shape)
+        longer = aligned_zeros(shape.shape, shape.dtype)
         with np.errstate(over="ignore"):  # padding may hold anything
             longer[:rows] = array
         return longer

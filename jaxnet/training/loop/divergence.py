@@ -1,13 +1,8 @@
 """After NaN or infinity: finding where it began, and the last good weights."""
 
 import bisect
-import contextlib
-import tempfile
-import time
-import weakref
-from collections.abc import Callable
 from functools import cache
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -17,6 +12,7 @@ from jaxnet.core.arrays import floats, on_host
 from jaxnet.core.layer import Context
 from jaxnet.runtime.faults import first_fault
 from jaxnet.training.data.feeds import Chunk
+from jaxnet.training.loop.reserve import Reserve
 from jaxnet.training.step.carry import Carry, Weights
 from jaxnet.training.step.program import draw
 from jaxnet.training.step.step import GradientStep
@@ -26,7 +22,6 @@ _MEND = (
     "Lower the learning rate, clip gradients or scale the inputs. "
     "This error's run.model has the last good weights"
 )
-_OVERHEAD = 0.03
 
 
 class Stretch(NamedTuple):
@@ -92,45 +87,7 @@ def _bad_arrays(trainer: Trainer, carry: Carry) -> str:
     )
 
 
-class Reserve:
-    """Good weights for a loop that overwrites its own, kept in temporary files so that they take no memory.
-
-    Weights count as good once the step after them has had a finite loss.
-
-    Args:
-        first: gives each member's first weights.
-    """
-
-    def __init__(self, first: Callable[[int], Weights], step: int) -> None:
-        self._good: tuple[int, Callable[[int], Weights]] = step, first
-        self._offered, self._next_time = self._good, 0.0
-
-    def offer(self, step: int, weights: Callable[[], list[Weights]], agree: Callable[[bool], bool]) -> None:
-        """After a chunk with finite losses, which ended at this step."""
-        self._good, started = self._offered, time.monotonic()
-        if agree(started >= self._next_time):
-            with contextlib.suppress(OSError):  # a full disk leaves the older ones
-                files = [*map(_spilled, weights())]
-                self._offered = step, lambda member: files[member]()
-            self._next_time = started + (time.monotonic() - started) / _OVERHEAD
-
-    def fault(self, member: int, step: int, loss_is_finite: bool) -> Fault:
-        cause = f"the {'weights are' if loss_is_finite else 'loss is'} not finite in step {step + 1}"
-        return Fault(f"training diverged: {cause}. {_MEND}", self._good[1](member), self._good[0])
-
-
-def _spilled(weights: Weights) -> Callable[[], Weights]:
-    file: IO[bytes] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-    leaves, structure = jax.tree.flatten(weights)
-    kinds = [(leaf.shape, leaf.dtype) for leaf in leaves]
-
-    def read() -> Weights:
-        file.seek(0)
-        return structure.unflatten(
-            np.fromfile(file, dtype, np.prod(shape, dtype=int)).reshape(shape) for shape, dtype in kinds
-        )
-
-    weakref.finalize(read, file.close)
-    for leaf in leaves:
-        on_host(leaf).tofile(file)
-    return read
+def from_reserve(reserve: Reserve, member: int, step: int, loss_is_finite: bool) -> Fault:
+    """For a loop that overwrites its carry, and so cannot replay."""
+    cause = f"the {'weights are' if loss_is_finite else 'loss is'} not finite in step {step + 1}"
+    return Fault(f"training diverged: {cause}. {_MEND}", reserve.weights(member), reserve.step)

@@ -1,21 +1,24 @@
 """The host's side of training: start a chunk of steps, prepare the next meanwhile, and book the results."""
 
 import time
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxnet.core.arrays import on_host
 from jaxnet.core.config import is_sealed
 from jaxnet.runtime.model import Model
 from jaxnet.training.data.feeds import Chunk
 from jaxnet.training.loop import divergence
-from jaxnet.training.loop.divergence import Reserve, Stretch
+from jaxnet.training.loop.divergence import Stretch
 from jaxnet.training.loop.ledger import Ledger
 from jaxnet.training.loop.monitor import read_monitor
 from jaxnet.training.loop.pacing import Pace
 from jaxnet.training.loop.progress import Progress
+from jaxnet.training.loop.reserve import Reserve, spilled
 from jaxnet.training.loop.signals import Signals
 from jaxnet.training.loop.validation import epoch_scores
 from jaxnet.training.options import Every, LoopOptions
@@ -57,7 +60,7 @@ class Loop:
             self.carry = trainer.start(
                 self.group, [carries.pop(m.seed, None) or self._first_carry(m) for m in members]
             )
-        self._reserve = Reserve(self._first_weights, 0) if trainer.donates else None
+        self._reserve = Reserve(self._first_weights, trainer.devices) if trainer.donates else None
         self._booked, self._recent, self._scorers, self._shown = True, [], {}, 0.0
 
     def train(self, deadline: float, progress: Progress, signals: Signals) -> None:
@@ -126,7 +129,7 @@ class Loop:
 
         def weights_at(member: int, epoch: int) -> Weights:
             if log.weights is None:
-                return self._lasting(self._weights(carry, member))
+                return self._kept(carry, member)
             return jax.tree.map(lambda a: a[member, epoch].copy(), log.weights)
 
         def latest(member: int) -> Weights:
@@ -148,16 +151,11 @@ class Loop:
                 if not sound and (ending is None or ending.steps > step):  # it may have stopped early by then
                     self._diverge(member, step, int(finite_losses[member]), chunk)
         if self._reserve and ledger.active and ledger.epochs < trainer.epochs:
-            members = range(len(self.group.members))
-            self._reserve.offer(
-                ledger.step,
-                lambda: [self._weights(carry, m) for m in members],
-                lambda due: bool(trainer.devices.gather([due]).any()),
-            )
+            self._reserve.offer(ledger.step, partial(self._weights, carry), len(self.group.members))
 
     def _diverge(self, member: int, step: int, finite_losses: int, chunk: Chunk) -> None:
         if self._reserve:
-            fault = self._reserve.fault(member, step, finite_losses == chunk.steps)
+            fault = divergence.from_reserve(self._reserve, member, step, finite_losses == chunk.steps)
         elif self.raises:
             fault = divergence.locate(self.trainer, self.group, self._recent, finite_losses)
         else:
@@ -172,9 +170,9 @@ class Loop:
         if not due:
             return False
         for member, ending in enumerate(ledger.endings):
-            if self.trainer.devices.leads and (ending is None or ending.steps == ledger.step):
-                run = self._run(member, "running", self._lasting(self._weights(self.carry, member)))
-                answers = [every.callback(run) for every in due]
+            if ending is None or ending.steps == ledger.step:
+                run = self._run(member, "running", self._shown_weights(member))
+                answers = [every.callback(run) for every in due if self.trainer.devices.leads]
                 stopping += [member] if ending is None and any(map(_is_true, answers)) else []
         if self.trainer.calls:
             before = self.trainer.fingerprints
@@ -185,9 +183,7 @@ class Loop:
         if stopping and self.trainer.devices.spread:
             raise ValueError("over several processes a callback can stop all members, but not some of them")
         for m in stopping:
-            ledger.end(
-                m, "callback", ledger.step, ledger.kept[m] or self._lasting(self._weights(self.carry, m))
-            )
+            ledger.end(m, "callback", ledger.step, ledger.kept[m] or self._kept(self.carry, m))
         return False
 
     def _show(self, progress: Progress) -> None:
@@ -223,17 +219,32 @@ class Loop:
             self.trainer.carry_of(carry, index)
         )
 
-    def _lasting(self, weights: Weights) -> Weights:
+    def _kept(self, carry: Carry, index: int) -> Weights:
         """Weights that the next chunk will not overwrite."""
-        return jax.tree.map(jnp.copy, weights) if self.trainer.donates and self.trainer.size == 1 else weights
+        return spilled(self._weights(carry, index)) if self.trainer.donates else self._weights(carry, index)
+
+    def _shown_weights(self, index: int) -> Weights:
+        """Likewise for a callback, which runs in one process and may keep them or not."""
+        weights, devices = self._weights(self.carry, index), self.trainer.devices
+        if devices.spread and devices.shard:
+            return jax.tree.map(lambda array: on_host(array).copy(), weights)
+        return jax.tree.map(jnp.copy, weights) if self.trainer.donates else weights
 
     def runs(self) -> list[Run]:
-        ledger = self.ledger
-        return [
-            self._run(
-                m, ending.reason if ending else self.stopped, ledger.kept[m] or self._weights(self.carry, m)
+        ledger, devices = self.ledger, self.trainer.devices
+
+        def weights(index: int) -> Weights:
+            if (kept := ledger.kept[index]) is None:
+                return self._weights(self.carry, index)
+            plain = all(isinstance(array, np.ndarray) for array in jax.tree.leaves(kept))
+            return (
+                devices.hand_over(devices.place(kept, weights=True))
+                if plain and self.trainer.size == 1
+                else kept
             )
-            for m, ending in enumerate(ledger.endings)
+
+        return [
+            self._run(m, e.reason if e else self.stopped, weights(m)) for m, e in enumerate(ledger.endings)
         ]
 
     def _run(self, index: int, stopped: Reason, weights: Weights) -> Run:
@@ -241,7 +252,7 @@ class Loop:
         _, epochs, steps = ledger.endings[index] or (None, ledger.epochs, ledger.step)
         history = {name: _given(values[index, :epochs], running) for name, values in ledger.history.items()}
         best = ledger.best_epochs[index] if running or not epochs else ledger.monitor.scores(history).argmin()
-        params, state = jax.device_put(weights)
+        params, state = jax.tree.map(jnp.asarray, weights)
         model = Model(member.net(self.trainer.shapes), params, state, self.trainer.data.source.columns)
         latest = Latest()
         if (ledger.kept[index] is None or running) and not (running and self.trainer.donates):

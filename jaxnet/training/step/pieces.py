@@ -40,7 +40,7 @@ def in_pieces(
         batch = jax.tree.map(lambda a: a[places % count], batch)
         rows = places < count if rows is None else rows[places % count] & (places < count)
     # Only the counts of this pass are used, so the compiler drops the rest of it.
-    done = objective.run(params, state, batch.x, Context(False, key, batch.mask))
+    done = objective.net.run(params, state, batch.x, Context(False, key, batch.mask))
     whole = divisors(objective.scored(done, batch, rows, scoring.step))
 
     def add(grads: Params, piece: Tree) -> tuple[Params, Tree]:

@@ -162,6 +162,8 @@ class GradientStep(BaseStep):
             return [s.count if means is None else s.count * means[index] for index, s in enumerate(scored)]
 
         def gradient(params: Params, objective: Objective) -> Gradient:
+            # Weights that carry the data's units, as for years, need all their digits.
+            objective = replace(objective, exact=frozenset(traits.units))
             scoring = Scoring(number, shares(rows))
             arguments = params, carry.state, self.devices.split(batch), key, scoring, rows, divisors
             if self.pieces == 1:
