@@ -96,6 +96,10 @@ class Context:
         return fold_name(self._key, self.path)
 
     @property
+    def has_key(self) -> bool:
+        return self._key is not None
+
+    @property
     def first_row(self) -> Any:
         """Where these rows start in their batch, if that goes through in pieces."""
         return self.scoring and self.scoring.first_row

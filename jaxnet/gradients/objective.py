@@ -166,13 +166,13 @@ class Objective(Config):
             return sum(losses[1:], losses[0]), (
                 done.state,
                 totals,
-                (done, scored, scales, ctx) if self.manual else None,
+                (done, scored, scales) if self.manual else None,
             )
 
         if not self.manual:
             (loss, (new_state, totals, _)), grads = jax.value_and_grad(forward, has_aux=True)(params)
             return Gradient(loss, new_state, totals, grads)
-        loss, (new_state, totals, (done, scored, scales, ctx)) = forward(params)
+        loss, (new_state, totals, (done, scored, scales)) = forward(params)
         dy = jax.tree.map(lambda _: None, done.y)
         for term, s, scale in zip(self.terms, scored, scales, strict=True):
             losses = s.values["loss"]

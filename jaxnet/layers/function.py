@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,9 +33,10 @@ class Function(Layer):
 
     def forward(self, params: Params, state: State, x: Tree, ctx: Context) -> tuple[Tree, State, Replay]:
         given = (params, x) if self.parameters else (x,)
-        asked = {
-            name: getattr(ctx, name) for name in required(self.function)[len(given) :] if name in _OFFERED
-        }
+        names = [name for name in required(self.function)[len(given) :] if name in _OFFERED]
+        # One that knows whether it is training may well draw nothing in evaluation.
+        spared = "key" if "train" in names and not (ctx.train or ctx.has_key) else None
+        asked: dict[str, Any] = {name: None if name == spared else getattr(ctx, name) for name in names}
         if "mask" in asked and ctx.mask is None:
             asked["mask"] = jax.tree.map(lambda a: jnp.ones(a.shape[: max(2, a.ndim - 1)], bool), x)
         return self.function(*given, **asked), state, Replay(state, x, ctx)

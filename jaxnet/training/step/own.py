@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from jaxnet.core import traces
-from jaxnet.core.arrays import describe, spec
+from jaxnet.core import paths, traces
+from jaxnet.core.arrays import spec
 from jaxnet.core.config import Config
 from jaxnet.core.paths import Tree
 from jaxnet.gradients.objective import ROWS, Batch, Rows, Totals
@@ -57,11 +57,13 @@ class OwnStep(BaseStep):
             raise TypeError(
                 "update must return the new state and a dict of numbers, as (state, {'loss': loss})"
             )
-        if spec(result[0]) != spec(state):
-            raise TypeError(
-                f"update must return a state with the shapes and dtypes that it got, {describe(state)}; "
-                f"got {describe(result[0])}"
-            )
+        old, new = (paths.flatten(spec(tree)) for tree in (state, result[0]))
+        for path in old | new:
+            if old.get(path) != new.get(path):
+                raise TypeError(
+                    f"update must return a state like the one that it got, but '{path}' was "
+                    f"{old.get(path)} and is now {new.get(path)}"
+                )
         return result
 
     def weights(self, carry: Carry) -> Weights:
