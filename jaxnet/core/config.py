@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator
 from types import CellType, FunctionType
@@ -88,9 +89,8 @@ def spelling(value: Any, rough: bool = False, depth: int = 400) -> Hashable | No
         return kind, value
     if isinstance(value, tuple | list) and kind.__module__.startswith(("builtins", "optax.")):
         items = value
-    elif isinstance(value, Config) and is_builtin(value) and dataclasses.is_dataclass(value):
-        fields = dataclasses.fields(value)  # pyright: ignore[reportArgumentType]
-        items = [getattr(value, field.name) for field in fields if field.metadata != NOT_COMPILED]
+    elif (names := _compiled_fields(kind)) is not None:
+        items = [getattr(value, name) for name in names]
     elif isinstance(value, FunctionType) and value.__globals__.get("__name__", "").startswith("optax."):
         cells = (None if cell == CellType() else cell.cell_contents for cell in value.__closure__ or ())
         kind, items = (
@@ -109,6 +109,15 @@ def spelling(value: Any, rough: bool = False, depth: int = 400) -> Hashable | No
             return None
         found.append(spelled)
     return tuple(found)
+
+
+@functools.lru_cache(1024)
+def _compiled_fields(kind: type) -> list[str] | None:
+    if not (
+        issubclass(kind, Config) and kind.__module__.startswith("jaxnet.") and dataclasses.is_dataclass(kind)
+    ):
+        return None
+    return [field.name for field in dataclasses.fields(kind) if field.metadata != NOT_COMPILED]
 
 
 def is_sealed(value: Any) -> bool:

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -111,18 +111,17 @@ def check_numbers(array: np.ndarray, name: str, used: np.ndarray | None = None) 
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     if dtype.kind in "biu" and dtype == array.dtype:
         return
-    if (
-        dtype == array.dtype
-        and array.size <= _BLOCK_VALUES
-        and isinstance(array, np.ndarray)
-        and np.isfinite(array).all()
-    ):
+    if dtype == array.dtype and array.size <= _BLOCK_VALUES and _all_finite(array):
         return
     low, high, reason = _limits(dtype)
     by_column = isinstance(array, np.ndarray) and array.flags.f_contiguous  # as a frame's values are
     stored = array.T if by_column else array
     if not all(low <= stored[part].min() and stored[part].max() <= high for part in blocks(stored)):
         refuse(array, name, lambda block: ~((low <= block) & (block <= high)), reason, used)
+
+
+def _all_finite(array: Any) -> bool:
+    return bool((np if isinstance(array, np.ndarray) else jnp).isfinite(array).all())
 
 
 @cache
@@ -140,13 +139,16 @@ def checked_inputs(
     """Inputs and their padding mask as arrays, with values that the network can take."""
     x = as_arrays(x, name, columns, keep_on_device)
     mask = as_mask(mask, x, _checked_mask)
-    arrays = [*_parts(x, mask, name)]
-    ragged = len({len(part.array) for part in arrays}) > 1
-    if not walk.may_mix_rows(net) if ragged else not (arrays and all(part.array.size for part in arrays)):
-        count_rows(**{name: x})  # which says what is wrong
+    arrays = _parts(x, mask, name)
+    if len(arrays) != 1 or not arrays[0][0].size:
+        ragged = len({len(array) for array, _, _ in arrays}) > 1
+        if not (ragged and walk.may_mix_rows(net)):
+            count_rows(**{name: x})
+    whole_numbers = False
     for array, label, used in arrays:
         check_numbers(array, label, used)
-    if any(part.array.dtype.kind in "iu" for part in arrays):
+        whole_numbers |= array.dtype.kind in "iu"
+    if whole_numbers:
         numbered = jax.tree.structure(x).unflatten(range(len(arrays)))
         for index, limit, node in walk.id_inputs(net, numbered):
             array, label, used = arrays[index]
@@ -158,19 +160,12 @@ def checked_inputs(
     return x, mask
 
 
-class _Part(NamedTuple):
-    array: np.ndarray
-    label: str
-    mask: np.ndarray | None
-
-
-def _parts(x: Tree, mask: Tree, name: str) -> Iterator[_Part]:
-    """Each array, in the order of JAX's leaves."""
-    if isinstance(x, dict | tuple):
-        for key in sorted(x) if isinstance(x, dict) else range(len(x)):
-            yield from _parts(x[key], mask and mask[key], f"{name}[{key!r}]")
-    else:
-        yield _Part(x, name, mask)
+def _parts(x: Tree, mask: Tree, name: str) -> list[tuple[np.ndarray, str, np.ndarray | None]]:
+    """Each array with its name and its mask, in the order of JAX's leaves."""
+    if not isinstance(x, dict | tuple):
+        return [(x, name, mask)]
+    keys = sorted(x) if isinstance(x, dict) else range(len(x))
+    return [part for key in keys for part in _parts(x[key], mask and mask[key], f"{name}[{key!r}]")]
 
 
 def _checked_mask(mask: Any, dtype: type) -> np.ndarray:

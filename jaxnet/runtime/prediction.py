@@ -1,5 +1,6 @@
 """`apply` for any number of rows, in as little time and memory as the network allows."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -45,40 +46,35 @@ class Predictor:
     def __call__(
         self, params: Params, state: State, x: Tree, mask: Tree, key: Any, batch_size: int | None, stays: bool
     ) -> Tree:
-        route = self._routes.get(
-            (shapes((x, mask, key)), batch_size, modes()),
-            lambda: self._route(params, state, x, mask, key, batch_size),
+        """`stays` says whether the arrays are on a device, and are to stay there."""
+        kind = shapes((x, mask, key)), batch_size, modes()
+        route = self._routes.peek(kind) or self._routes.get(
+            kind, lambda: self._route(params, state, x, mask, key, batch_size)
         )
 
-        def started() -> Iterator[tuple[Span | None, Tree, Tree]]:
-            for span, run, brief in route:
-                part = (x, mask) if span is None else take((x, mask), span.rows)
-                result = jax.tree.flatten(run(params, state, *part, key))
-                if brief:
-                    poll(result[0])
-                yield span, part, result
+        def start(leg: _Leg) -> Any:
+            given = (x, mask) if leg.span is None else take((x, mask), leg.span.rows)
+            arrays, structure = jax.tree.flatten(leg.run(params, state, *given, key))
+            if leg.brief:
+                poll(arrays)
+            return leg.span, given, arrays, structure
 
-        outputs: list[Any] = []
-        structure: Any = None
-        for span, part, (arrays, structure) in one_ahead(started()):
-            arrays = arrays if stays else map(np.asarray, arrays)
+        def finish(span: Span | None, given: Tree, arrays: list[Any], structure: Any) -> Any:
+            arrays = arrays if stays else [np.array(a, copy=len(route) == 1 or None) for a in arrays]
             arrays = [a if span is None or span.real == len(a) else a[: span.real] for a in arrays]
             for values in arrays:
                 if (bad := values != values).any():
                     row = (span.start if span else 0) + int(np.argwhere(np.atleast_1d(bad))[0][0])
-                    fault = first_fault(self.net, params, state, part[0], Context(False, key, part[1]))
+                    fault = first_fault(self.net, params, state, given[0], Context(False, key, given[1]))
                     raise DataError(f"the output for row {row} is NaN: {fault}")
-            if span is None or len(route) == 1:
-                return structure.unflatten(arrays if stays else [values.copy() for values in arrays])
-            outputs = outputs or [
-                [] if stays else np.empty((span.total, *a.shape[1:]), a.dtype) for a in arrays
-            ]
-            for output, values in zip(outputs, arrays, strict=True):
-                if stays:
-                    output.append(values)
-                else:
-                    output[span.start : span.start + span.real] = values
-        return structure.unflatten(map(jnp.concatenate, outputs) if stays else outputs)
+            return structure.unflatten(arrays)
+
+        if len(route) == 1:
+            return finish(*start(route[0]))
+        parts = itertools.starmap(finish, one_ahead(map(start, route)))
+        if stays:
+            return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
+        return _gathered(parts, len(jax.tree.leaves(x)[0]))
 
     def _route(
         self, params: Params, state: State, x: Tree, mask: Tree, key: Any, batch_size: int | None
@@ -111,6 +107,17 @@ class Predictor:
                 "change the result. Leave it out, or call the model on each batch"
             )
         return [leg(None, rows)]
+
+
+def _gathered(parts: Iterator[Tree], rows: int) -> Tree:
+    """The parts end to end, without holding them all as well."""
+    first, at = next(parts), 0
+    whole = jax.tree.map(lambda a: np.empty((rows, *a.shape[1:]), a.dtype), first)
+    for part in map(jax.tree.leaves, itertools.chain([first], parts)):
+        for output, values in zip(jax.tree.leaves(whole), part, strict=True):
+            output[at : at + len(values)] = values
+        at += len(part[0])
+    return whole
 
 
 def _apply(net: Layer, params: Params, state: State, x: Tree, mask: Tree, key: Any) -> Tree:

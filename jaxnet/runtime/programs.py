@@ -28,6 +28,8 @@ class Recent:
     def __init__(self, capacity: int, drop: Callable[[Any], Any] = lambda _: None) -> None:
         self._values: OrderedDict[Hashable, Any] = OrderedDict()
         self._capacity, self._drop, self._lock = capacity, drop, threading.RLock()
+        self.peek = self._values.get
+        """A value without counting it as asked for, for callers to whom a microsecond matters."""
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         with self._lock:

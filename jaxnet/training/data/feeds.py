@@ -22,7 +22,8 @@ from jaxnet.training.data.examples import is_ragged, rows_of
 Order = Int[np.ndarray, "members steps rows"]
 
 _MOST_STEPS = 2**14
-_ONE_KERNEL = 60_000  # XLA compiles a tiny loop as one CPU kernel only if its arrays stay below 2**16 values
+# XLA compiles a tiny loop as one CPU kernel, five times as fast, only if its data and order are small.
+_ONE_KERNEL_BYTES, _ORDER_VALUES = 3 * 2**14, 60_000
 _SHUFFLE_VALUES = 2**14
 _THREADED_VALUES = 2**18
 _BUFFER_BYTES = 2**23
@@ -92,10 +93,10 @@ def _bytes(data: Tree) -> int:
 
 def with_room(data: Batch) -> Batch:
     """The arrays with unused rows after them, so that many numbers of rows share one compiled program."""
-    rows, widest = rows_of(data), max(leaf[:1].size for leaf in jax.tree.leaves(data))
+    rows, size = rows_of(data), _bytes(data)
     bits = math.ceil(math.log2(rows))
-    step = 2**bits if _bytes(data) < _BUFFER_BYTES else 2 ** max(bits - 3, 0)
-    room = _ONE_KERNEL // widest if rows * widest <= _ONE_KERNEL else math.ceil(rows / step) * step
+    step = 2**bits if 2 * _ONE_KERNEL_BYTES < size < _BUFFER_BYTES else 2 ** max(bits - 3, 0)
+    room = _ONE_KERNEL_BYTES * rows // size if size <= _ONE_KERNEL_BYTES else math.ceil(rows / step) * step
 
     def lengthened(array: np.ndarray, shape: jax.ShapeDtypeStruct) -> np.ndarray:
         longer = aligned_zeros(shape.shape, shape.dtype)
@@ -126,7 +127,7 @@ class ArrayFeed:
         room = (
             _BUFFER_BYTES // _bytes(with_rows(data, rows))
             if resident is None
-            else max(_ONE_KERNEL // rows, 1024)
+            else max(_ORDER_VALUES // rows, 1024)
         )
         self.capacity = min(max(room, 1), _MOST_STEPS, max(1, 2**24 // rows))
 
