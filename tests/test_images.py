@@ -298,6 +298,12 @@ def linear(*names):
         (linear("fc10", "fc2"), None, ["fc10", "fc2"]),
         (linear("dense_0", "dense_1"), None, ["dense_1", "dense_2"]),
         (linear("a", "b"), {"a": "up"}, ["up", "down"]),
+        (linear("a", "b"), None, ["module.0", "module.2"]),
+        (linear("up2", "up1"), None, ["module.up2", "module.up1"]),
+        (linear("fc2", "fc1"), None, ["_orig_mod.module.fc2", "_orig_mod.module.fc1"]),
+        (linear("fc2", "fc1"), None, ["model.net.fc2", "model.net.fc1"]),
+        (linear("fc2", "fc1"), None, ["fc2._orig_mod", "fc1"]),
+        (linear("fc2", "other"), None, ["fc2", "fc1"]),
     ],
 )
 def test_modules_of_equal_shape_are_paired(net, names, order, state_dict):
@@ -305,6 +311,34 @@ def test_modules_of_equal_shape_are_paired(net, names, order, state_dict):
     params = paths.flatten(jn.load_pytorch(net, path, normal(1, 2), names=names).params)
     for node, module in zip(net.nodes, order, strict=True):
         np.testing.assert_array_equal(params[f"{node.name}/w"], tensors[f"{module}.weight"].T)
+
+
+def side_by_side(*names):
+    nodes = [jn.Node(name, jn.Dense(2, bias=False), "x") for name in names]
+    return jn.Graph([*nodes, jn.Node("product", jn.Multiply(), names)])
+
+
+@pytest.mark.parametrize(
+    ("net", "modules"),
+    [
+        (side_by_side("up", "gate"), ["w1", "w3"]),
+        (side_by_side("up", "gate"), ["fc1", "fc2"]),
+        (side_by_side("dense_0", "dense_1"), ["heads.0", "heads.1"]),
+        (linear("up", "gate"), ["w1", "w3"]),
+        (linear("dense_0", "dense_1"), ["module.up1", "module.up2"]),
+        (linear("decoder2", "decoder1"), ["fc1", "fc2"]),
+        (jn.Sequential(a=linear("fc2"), b=linear("fc1")), ["0.fc1", "1.fc2"]),
+    ],
+)
+def test_modules_of_equal_shape_are_not_guessed(net, modules, state_dict):
+    with pytest.raises(ValueError, match=r"order of the modules .* is not known.*names="):
+        jn.load_pytorch(net, state_dict(**dict.fromkeys(modules, (2, 2)))[0], normal(1, 2))
+
+
+def test_numbers_that_other_shapes_contradict_are_no_order(state_dict):
+    net = jn.Sequential(linear("a", "b"), jn.Dense(3, bias=False))
+    with pytest.raises(ValueError, match=r"\['fc1', 'fc3'\] is not known"):
+        jn.load_pytorch(net, state_dict(fc1=(2, 2), fc2=(3, 2), fc3=(2, 2))[0], normal(1, 2))
 
 
 def test_everything_that_does_not_match_is_listed(state_dict):

@@ -1,6 +1,5 @@
 """Weights from a PyTorch state dict, without PyTorch."""
 
-import itertools
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -13,12 +12,12 @@ from safetensors import SafetensorError, safe_open
 
 from jaxnet.core import paths, walk
 from jaxnet.core.arrays import spec
-from jaxnet.core.errors import suggest
 from jaxnet.core.layer import Layer
 from jaxnet.core.paths import Tree
 from jaxnet.io.archive import FilePath
-from jaxnet.io.pytorch_features import feature_orders
+from jaxnet.io.pytorch_features import feature_orders, traced_calls, upstream_nodes
 from jaxnet.io.pytorch_layouts import converted
+from jaxnet.io.pytorch_pairing import pair
 from jaxnet.layers.activations import PReLU
 from jaxnet.runtime.model import Model
 
@@ -32,9 +31,9 @@ def load_pytorch(
     """The network with the weights of its PyTorch twin, saved by `safetensors.torch.save_model`.
 
     Nodes and modules are paired by the shapes of their arrays. Among equal shapes, they are paired by name,
-    or else in running order if the modules are numbered (`fc1`, `fc2`; `layers.0`, `layers.1`). Whatever is
-    left over or in doubt is listed in an error. The file does not record strides, padding, activations or
-    epsilons: those are for you to match.
+    or else in running order if each node feeds the next and the modules count depth (`fc1`, `fc2`;
+    `layers.0`, `layers.1`). Whatever is left over or in doubt is listed in an error. The file does not record
+    strides, padding, activations or epsilons: those are for you to match.
 
     Args:
         x: an input, channels last, of which only the shape is read.
@@ -43,13 +42,16 @@ def load_pytorch(
     """
     net, x = net.net if isinstance(net, Model) else net, spec(x)
     params, state = jax.eval_shape(lambda x: net.init(jax.random.key(0), x), x)
-    orders, modules = feature_orders(net, params, state, x), _read(path)
+    calls = traced_calls(net, params, state, x)
+    orders, modules = feature_orders(calls), _read(path)
     nodes = {
         node: (layer, like)
         for node, layer in walk.layers(net)
         if (like := _at(params, node) | _at(state, node))
     }
-    pairs, faults = _pair({node: _needs(*parts) for node, parts in nodes.items()}, modules, dict(names or {}))
+    needs = {node: _needs(*parts) for node, parts in nodes.items()}
+    has = {module: _signature({k: t.shape for k, t in own.items()}) for module, own in modules.items()}
+    pairs, faults = pair(needs, has, dict(names or {}), upstream_nodes(calls))
     arrays = {}
     for node, module in pairs.items():
         layer, like = nodes[node]
@@ -114,56 +116,3 @@ def _signature(shapes: Mapping[str, tuple[int, ...]]) -> str:
     if list(shapes) == ["weight"] and len(shapes["weight"]) == 1:
         return "weight (a vector)"  # a PReLU may have one slope for all channels
     return ", ".join(f"{name} {shape}" for name, shape in sorted(shapes.items()))
-
-
-def _pair(
-    needs: dict[str, str], modules: dict[str, Tensors], names: dict[str, str]
-) -> tuple[dict[str, str], list[str]]:
-    """The module for each node, and a sentence for everything that found no partner."""
-    has = {
-        module: _signature({k: t.shape for k, t in tensors.items()}) for module, tensors in modules.items()
-    }
-    pairs, faults = {}, []
-    for node, module in names.items():
-        if node not in needs:
-            faults.append(f"names: '{node}' is not a node with weights of its own. {suggest(node, needs)}")
-        elif module not in has:
-            faults.append(f"names: the file has no module '{module}'. {suggest(module, has)}")
-        elif needs[node] != has[module]:
-            faults.append(f"node '{node}' needs {needs[node]}, but module '{module}' has {has[module]}")
-        else:
-            pairs[node] = module
-    for signature in dict.fromkeys([*needs.values(), *has.values()]):
-        nodes = [node for node in needs if needs[node] == signature and node not in names]
-        free = sorted((m for m in has if has[m] == signature and m not in names.values()), key=_counting)
-        if len(nodes) != len(free):
-            faults += [f"node '{node}' needs {signature}" for node in nodes]
-            faults += [f"module '{module}' has {signature}" for module in free]
-        elif (found := _among_equals(nodes, free)) is None:
-            faults.append(f"the order of the modules {free} is not known. Pair them with {nodes} in names=")
-        else:
-            pairs |= found
-    return pairs, faults
-
-
-def _among_equals(nodes: list[str], modules: list[str]) -> dict[str, str] | None:
-    namesakes = {node: name for node in nodes if (name := node.replace("/", ".")) in modules}
-    if len(namesakes) < len(nodes) and _numbered(modules):
-        return dict(zip(nodes, modules, strict=True))
-    rest = [module for module in modules if module not in namesakes.values()]
-    others = (node for node in nodes if node not in namesakes)
-    return namesakes | dict(zip(others, rest, strict=True)) if _numbered(rest) else None
-
-
-def _counting(name: str) -> list[Any]:
-    """A name as text and numbers in turn, which sorts 2 before 10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
-
-
-def _numbered(modules: list[str]) -> bool:
-    """Whether the first thing that tells each of these names from the next is a number."""
-    firsts = (
-        next((a for a, b in zip(*map(_counting, pair), strict=False) if a != b), None)
-        for pair in itertools.pairwise(modules)
-    )
-    return all(isinstance(first, int) for first in firsts)

@@ -41,7 +41,11 @@ class _Call(NamedTuple):
     path: str
     layer: Layer
     inputs: list[Any]
-    output: Any
+    outputs: list[Any]
+
+    @property
+    def output(self) -> Any:
+        return self.outputs[0]
 
 
 @dataclass(frozen=True)
@@ -53,18 +57,34 @@ class _Watched(Wrapper):
 
     def run(self, params: Params, state: State, x: Tree, ctx: Context) -> Pass:
         done = self.layer.run(params, state, x, ctx)
-        self.calls.append(_Call(ctx.path, self.layer, jax.tree.leaves(x), jax.tree.leaves(done.y)[0]))
+        self.calls.append(_Call(ctx.path, self.layer, jax.tree.leaves(x), jax.tree.leaves(done.y)))
         return done
 
 
-def feature_orders(net: Layer, params: Params, state: State, x: Tree) -> dict[str, Orders]:
-    """The orders at every node, by path."""
+def traced_calls(net: Layer, params: Params, state: State, x: Tree) -> list[_Call]:
+    """What each layer takes and gives in one pass, in running order."""
     calls: list[_Call] = []
 
     def watched(path: str, layer: Layer) -> Layer:
         return layer if isinstance(layer, Graph) else _Watched(layer, calls)
 
     jax.eval_shape(walk.rewrite(walk.without_wrappers(net), watched).apply, params, state, x)
+    return calls
+
+
+def upstream_nodes(calls: list[_Call]) -> dict[str, set[str]]:
+    """For each node, those that its input depends on."""
+    upstream, makers = {}, {}
+    for call in calls:
+        upstream[call.path] = set().union(*(makers.get(id(value), ()) for value in call.inputs))
+        for value in call.outputs:
+            if not any(value is given for given in call.inputs):
+                makers[id(value)] = upstream[call.path] | {call.path}
+    return upstream
+
+
+def feature_orders(calls: list[_Call]) -> dict[str, Orders]:
+    """The orders at every node, by path."""
     values = _Values(calls)
     for call in calls:
         if not values.agree_at(call):
@@ -117,7 +137,7 @@ class _Values:
 
     def agree_at(self, call: _Call) -> bool:
         """Whether a layer turns the order of its inputs into that of its output."""
-        _, layer, inputs, output = call
+        layer, inputs, output = call.layer, call.inputs, call.output
         if _rearranges(call):
             keeps_channels = min(inputs[0].ndim, output.ndim) > 2 and inputs[0].shape[-1] == output.shape[-1]
             return keeps_channels or np.array_equal(self.joined(inputs), self.order(output))
