@@ -12,6 +12,7 @@ from jaxnet.core import paths, walk
 from jaxnet.core.arrays import as_jax, floats, is_float
 from jaxnet.core.layer import Context, Layer, as_mask
 from jaxnet.core.paths import Tree
+from jaxnet.gradients.widening import in_float64
 from jaxnet.runtime.model import Model
 
 _AUTODIFF_TOLERANCE = 1e-10
@@ -76,9 +77,11 @@ def check_gradients(
 
     Every value is compared with `jax.grad`; finite differences go along random directions in each array.
     Parameters and inputs are first moved a little, off the zeros, ties and kinks that hide or mimic faults.
+    It runs on the CPU, and in float64 even where a unit asks for a narrower type.
     """
     rng = np.random.default_rng(seed)
-    with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+    x, mask, net = jax.tree.map(_on_host, (x, mask, net))
+    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
         x, key = as_jax(x), jax.random.key(seed)
         model = net if isinstance(net, Model) else Model(net, *net.init(key, x))
         net, ctx = model.net, Context(train, key, as_mask(mask, x))
@@ -90,7 +93,8 @@ def check_gradients(
             return net.run(point[0], state, inputs, ctx)
 
         dy = jax.tree.map(
-            lambda y: rng.normal(size=y.shape), floats(jax.eval_shape(lambda p: run(p).y, point))
+            lambda y: rng.normal(size=y.shape).astype(y.dtype),
+            floats(jax.eval_shape(lambda p: run(p).y, point)),
         )
 
         def value(point: Tree) -> jax.Array:
@@ -99,8 +103,8 @@ def check_gradients(
         def both(point: Tree) -> Tree:
             return net.backward(point[0], run(point).cache, dy), jax.grad(value)(point)
 
-        manual, automatic = (paths.flatten(tree) for tree in jax.device_get(jax.jit(both)(point)))
-        rows = _compare(jax.jit(value), point, manual, automatic, rng)
+        manual, automatic = map(paths.flatten, jax.device_get(jax.jit(in_float64(both))(point)))
+        rows = _compare(jax.jit(in_float64(value)), point, manual, automatic, rng)
     order = {path: index for index, (path, _) in enumerate(walk.layers(net))}
     names = {path: path[2:] if path[0] == "0" else f"(input){path[1:]}" for path in rows}
     ranked = sorted(rows, key=lambda path: _rank(names[path], order))
@@ -108,6 +112,10 @@ def check_gradients(
         path or type(layer).__name__ for path, layer in walk.layers(net) if not layer.has_backward
     )
     return GradientReport({names[path]: rows[path] for path in ranked}, derived)
+
+
+def _on_host(leaf: Any) -> Any:
+    return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
 
 
 def _rank(path: str, order: dict[str, int]) -> int:
