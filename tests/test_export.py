@@ -53,6 +53,48 @@ def test_onnxruntime_gives_the_same_outputs(case, tmp_path):
         assert_close(in_onnxruntime(tmp_path / "model", x, mask), wanted, 1e-4)
 
 
+TYPED = {
+    "dense": jn.Sequential(jn.Dense(4), jn.LayerNorm(), jn.SiLU(), jn.Softmax()),
+    "gelu": jn.GELU(),
+    "convolution": jn.Sequential(jn.Conv(2, (3,)), jn.BatchNorm(), jn.MaxPool((2,))),
+    "transpose": jn.ConvTranspose(2, (2,), stride=2),
+    "sequences": jn.Sequential(jn.LearnedPositions(6), jn.Attention(2), jn.GRU(3)),
+}
+
+
+@pytest.mark.parametrize("name", TYPED)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 2e-2), ("float16", 3e-3), ("float64", 1e-6)])
+def test_weights_of_any_float_type_run_or_are_refused(name, dtype, tolerance, tmp_path):
+    with jax.enable_x64(dtype == "float64"):
+        x = normal(3, 6, 4).astype(jnp.result_type(float))
+        model = jax.tree.map(lambda a: jnp.asarray(a, dtype), trained(Case(TYPED[name], x)))
+        if dtype == "float64" and name in ("gelu", "convolution", "transpose"):
+            with pytest.raises(NotImplementedError, match="lack it for float64; use float32"):
+                jn.export_onnx(tmp_path / "model", model, x)
+            return
+        jn.export_onnx(tmp_path / "model", model, x)
+        assert_close(in_onnxruntime(tmp_path / "model", x)["y"], np.float64(model(x)), tolerance)
+
+
+def test_rounding_to_bfloat16_is_kept(tmp_path):
+    x, net = np.float32([[1.001, 3.14159]]), jn.Function(lambda x: x.astype(jnp.bfloat16))
+    jn.export_onnx(tmp_path / "model", initial(net, x), x)
+    assert in_onnxruntime(tmp_path / "model", x)["y"].tolist() == [[1, 3.140625]]
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16", "uint16"])
+def test_narrow_integers(dtype, tmp_path):
+    def arithmetic(x):
+        return jnp.pad(jnp.maximum(-x, x**2), [(0, 0), (1, 1)]).cumsum(1, dtype=dtype) + (
+            x @ jnp.ones((5, 7), dtype)
+        )
+
+    x = (IDS * 14).astype(dtype)
+    model = initial(jn.Function(arithmetic), x)
+    jn.export_onnx(tmp_path / "model", model, x)
+    np.testing.assert_array_equal(in_onnxruntime(tmp_path / "model", x)["y"], arithmetic(x), strict=True)
+
+
 @pytest.mark.parametrize(
     "name", ["conv strided padded", "lstm with state", "shared weights", "tied embedding"]
 )

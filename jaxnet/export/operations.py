@@ -19,6 +19,47 @@ _RENAMED = {"logistic": "Sigmoid", "eq": "Equal", "lt": "Less", "gt": "Greater"}
 _RENAMED |= {"le": "LessOrEqual", "ge": "GreaterOrEqual"}
 
 
+# These take any type. For the others, see the table of kernels in onnxruntime's documentation.
+_ANY_TYPE = (
+    "and or xor not convert_element_type iota reshape squeeze transpose broadcast_in_dim tile slice rev"
+)
+_ANY_TYPE += " concatenate split stack unstack"
+_UNSIGNED = "neg integer_pow pow reduce_sum reduce_max reduce_min reduce_prod argmax argmin cumsum"
+_LACKING = {
+    "float64": "erf conv_general_dilated",
+    "int32": "conv_general_dilated",
+    "int64": "conv_general_dilated",
+    "uint32": f"{_UNSIGNED} conv_general_dilated",
+    "uint64": f"{_UNSIGNED} conv_general_dilated select_n gather",
+}
+
+
+def write(w: Writer, kind: str, out: Any, inputs: list[Value], options: dict[str, Any]) -> list[str]:
+    """Write one operation in types that runtimes have kernels for, or raise `NotImplementedError`."""
+    _require(kind in _OPERATIONS, "it has no translation")
+    _require(all(v.dtype.kind != "c" for v in (*inputs, out)), "it has complex numbers")
+    computed = out
+    if kind not in _ANY_TYPE.split():
+        choices = int(kind == "select_n")  # its first operand stays Boolean
+        inputs = inputs[:choices] + [_widened(w, value) for value in inputs[choices:]]
+        computed = out.update(dtype=np.dtype(np.int32)) if _is_narrow(out.dtype) else out
+    for name in (value.dtype.name for value in inputs):
+        _require(kind not in _LACKING.get(name, "").split(), f"runtimes lack it for {name}; use float32")
+    results = _OPERATIONS[kind](w, computed, *inputs, **options)
+    if isinstance(results, list):
+        return results
+    return [results if computed is out else w.cast(results, out.dtype)]
+
+
+def _is_narrow(dtype: np.dtype) -> bool:
+    return dtype.itemsize < 4 and dtype.kind in "biu"
+
+
+def _widened(w: Writer, x: Value) -> Value:
+    """Runtimes lack many operators for Booleans and narrow integers."""
+    return Value(w.cast(x, np.int32), x.shape, np.dtype(np.int32)) if _is_narrow(x.dtype) else x
+
+
 def _require(condition: Any, otherwise: str) -> None:
     if not condition:
         raise NotImplementedError(otherwise)
@@ -32,33 +73,20 @@ def _logical(kind: str) -> Operation:
     return lambda w, out, *inputs: w.op(kind if out.dtype == bool else f"Bitwise{kind}", *inputs)
 
 
-def _widened(w: Writer, x: Value) -> Value | str:
-    """Runtimes lack many operators for Booleans and narrow integers."""
-    return w.cast(x, np.int32) if x.dtype.itemsize < 4 and x.dtype.kind in "biu" else x
-
-
-def _narrowed(w: Writer, name: str, out: Any) -> str:
-    return w.cast(name, out.dtype) if out.dtype.itemsize < 4 else name
-
-
 def _reduction(kind: str) -> Operation:
     def reduce(w: Writer, out: Any, x: Value, axes: tuple[int, ...], **_: Any) -> str:
-        return _narrowed(
-            w, w.op(kind, _widened(w, x), w.sizes(axes), keepdims=0, noop_with_empty_axes=1), out
-        )
+        return w.op(kind, x, w.sizes(axes), keepdims=0, noop_with_empty_axes=1)
 
     return reduce
 
 
 def _argument(kind: str) -> Operation:
-    return lambda w, out, x, axes, **_: w.cast(
-        w.op(kind, _widened(w, x), axis=axes[0], keepdims=0), out.dtype
-    )
+    return lambda w, out, x, axes, **_: w.cast(w.op(kind, x, axis=axes[0], keepdims=0), out.dtype)
 
 
 def _select(w: Writer, out: Any, which: Value, *cases: Value) -> str:
     _require(which.dtype == bool, "it chooses by an integer")
-    return _narrowed(w, w.op("Where", which, *(_widened(w, case) for case in reversed(cases))), out)
+    return w.op("Where", which, *reversed(cases))
 
 
 def _round(w: Writer, out: Any, x: Value, rounding_method: Any) -> str:
@@ -161,7 +189,7 @@ def _gather(w: Writer, out: Any, x: Value, indices: Value, dimension_numbers: An
     return w.transpose(y, np.argsort(order).tolist())
 
 
-OPERATIONS: dict[str, Operation] = {
+_OPERATIONS: dict[str, Operation] = {
     **{name: _plain(name.capitalize()) for name in _ALIKE.split()},
     **{name: _plain(kind) for name, kind in _RENAMED.items()},
     **{name: _logical(name.capitalize()) for name in ("and", "or", "xor", "not")},
@@ -181,7 +209,7 @@ OPERATIONS: dict[str, Operation] = {
     "round": _round,
     "select_n": _select,
     "cumsum": lambda w, out, x, axis, reverse: w.op("CumSum", x, w.constant(axis, np.int64), reverse=reverse),
-    "convert_element_type": lambda w, out, x, **_: w.cast(x, out.dtype),
+    "convert_element_type": lambda w, out, x, **_: w.rounded(x, out.dtype),
     "iota": lambda w, out, dimension, **_: w.cast(w.positions(out.shape, dimension), out.dtype),
     "reshape": _reshape,
     "squeeze": lambda w, out, x, **_: w.reshape(x, out.shape),

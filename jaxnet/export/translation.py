@@ -12,8 +12,8 @@ from jax.extend.core import Literal
 from onnx import helper
 
 from jaxnet.core.paths import join
-from jaxnet.export.operations import OPERATIONS
-from jaxnet.export.writer import Value, Writer
+from jaxnet.export import operations
+from jaxnet.export.writer import Value, Writer, stored
 
 _OPSET, _IR_VERSION = 18, 8
 _MOST_BYTES = 2_000_000_000  # protobuf holds 2 GiB
@@ -23,7 +23,7 @@ _UNCHANGED = "optimization_barrier", "stop_gradient", "copy", "copy_p", "name"
 
 def translate(program: Any, arrays: dict[str, Any], inputs: list[str], outputs: list[str]) -> onnx.ModelProto:
     """The program takes the arrays and then the inputs."""
-    if sum(array.nbytes for array in arrays.values()) > _MOST_BYTES:
+    if sum(array.size * stored(array.dtype).itemsize for array in arrays.values()) > _MOST_BYTES:
         raise ValueError(f"an ONNX file holds weights of at most {_MOST_BYTES:,} bytes")
     given = _values([*arrays, *inputs], program.jaxpr.invars)
     writer = Writer(given[len(arrays)])
@@ -85,16 +85,13 @@ def _equation(writer: Writer, equation: Any, inputs: list[Value], wanted: list[b
     if kind == "scan":
         return _scan(writer, equation, inputs, wanted)
     try:
-        if kind not in OPERATIONS:
-            raise NotImplementedError("it has no translation")
-        results = OPERATIONS[kind](writer, equation.outvars[0].aval, *inputs, **options)
+        return operations.write(writer, kind, equation.outvars[0].aval, inputs, options)
     except NotImplementedError as error:
         where = f"node '{writer.path}'" if writer.path else "the network"
         raise NotImplementedError(
             f"{where} cannot be written as ONNX, because of the operation '{kind}' ({error}). "
             "Write the unit with other operations, or use jn.export_stablehlo"
         ) from None
-    return [results] if isinstance(results, str) else results
 
 
 def _scan(writer: Writer, equation: Any, inputs: list[Value], wanted: list[bool]) -> list[str]:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
@@ -21,8 +22,14 @@ class Value(NamedTuple):
         return helper.make_tensor_value_info(self.name, element_type(self.dtype), shape)
 
 
+def stored(dtype: Any) -> np.dtype:
+    """Runtimes do not compute in bfloat16 or in 8-bit floats, so float32 holds their values."""
+    narrow = jnp.issubdtype(dtype, jnp.floating) and not np.issubdtype(dtype, np.floating)
+    return np.dtype(np.float32 if narrow else dtype)
+
+
 def element_type(dtype: Any) -> int:
-    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return helper.np_dtype_to_tensor_dtype(stored(dtype))
 
 
 class Writer:
@@ -48,7 +55,9 @@ class Writer:
 
     def constant(self, value: Any, dtype: Any, name: str | None = None) -> str:
         self.constants.append(
-            numpy_helper.from_array(np.asarray(value, dtype), name or self.fresh("constant"))
+            numpy_helper.from_array(
+                np.asarray(value, dtype).astype(stored(dtype), copy=False), name or self.fresh("constant")
+            )
         )
         return self.constants[-1].name
 
@@ -65,6 +74,14 @@ class Writer:
 
     def cast(self, x: Value | str, dtype: Any) -> str:
         return self.op("Cast", x, to=element_type(dtype))
+
+    def rounded(self, x: Value | str, dtype: Any) -> str:
+        """`cast`, to just the values that the dtype has, even where a wider one holds them."""
+        if dtype == jnp.bfloat16:
+            x = self.op("Cast", x, to=onnx.TensorProto.BFLOAT16)
+        elif stored(dtype) != dtype:
+            raise NotImplementedError(f"it rounds to {dtype}")
+        return self.cast(x, dtype)
 
     def reshape(self, x: Value | str, shape: Iterable[Any]) -> str:
         return self.op("Reshape", x, self.sizes(shape))
