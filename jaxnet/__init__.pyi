@@ -28,15 +28,17 @@ from .layers.dropout import Dropout
 from .layers.embedding import Embedding, Unembedding
 from .layers.ensemble import Ensemble
 from .layers.function import Function
+from .layers.low_rank import LowRank
 from .layers.merging import Add, Concatenate, InnerProduct, MatMul, Multiply
 from .layers.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from .layers.numbers import NumberEmbedding
 from .layers.pooling import AveragePool, GlobalAveragePool, GlobalMaxPool, MaxPool
-from .layers.positions import LearnedPositions, SinusoidalPositions
+from .layers.positions import LearnedPositions, RelativePositions, SinusoidalPositions
 from .layers.recurrent import GRU, LSTM, RNN, Bidirectional, Recurrent
 from .layers.remat import Remat
 from .layers.shaping import Flatten, Reshape
 from .layers.standardize import Standardize
+from .layers.tokens import Bias, ClassToken, TakePosition
 from .layers.upsampling import Upsample
 from .runtime.model import Model
 from .runtime.surgery import cut, replace
@@ -61,8 +63,10 @@ __all__ = [
     "AveragePool",
     "Batch",
     "BatchNorm",
+    "Bias",
     "Bidirectional",
     "Cell",
+    "ClassToken",
     "Concatenate",
     "Context",
     "Conv",
@@ -87,6 +91,7 @@ __all__ = [
     "LeakyReLU",
     "LearnedPositions",
     "LocallyConnected",
+    "LowRank",
     "MatMul",
     "MaxPool",
     "Model",
@@ -98,6 +103,7 @@ __all__ = [
     "ReLU",
     "Recipe",
     "Recurrent",
+    "RelativePositions",
     "Remat",
     "Reshape",
     "Residual",
@@ -111,6 +117,7 @@ __all__ = [
     "Softmax",
     "Standardize",
     "Step",
+    "TakePosition",
     "Tanh",
     "Unembedding",
     "Upsample",

@@ -38,7 +38,7 @@ def converted(layer: Layer, like: Tree, take: Take) -> Tree | None:
         case Bidirectional(layer=RNN() | GRU() | LSTM()):
             backwards = _recurrent(like["reverse"], lambda name, shape: take(f"{name}_reverse", shape))
             return {"forward": _recurrent(like["forward"], take), "reverse": backwards}
-        case Attention():
+        case Attention(kv_heads=None, head_size=None, bias=bool(), adapters=()):
             return _attention(like, take)
     if isinstance(layer, _SAME_LAYOUT):
         return {name: take(_NAMES[name], array.shape) for name, array in like.items()}
@@ -72,8 +72,9 @@ def _attention(like: Tree, take: Take) -> Tree:
         weights = np.split(take("in_proj_weight", (3 * width, width)), 3)
     else:
         weights = [take(f"{part[0]}_proj_weight", like[part]["w"].shape[::-1]) for part in parts]
-    biases = np.split(take("in_proj_bias", (3 * width,)), 3)
-    output = {"w": take("out_proj.weight", (width, width)).T, "b": take("out_proj.bias", (width,))}
-    return {"output": output} | {
-        p: {"w": w.T, "b": b} for p, w, b in zip(parts, weights, biases, strict=True)
-    }
+    weights = [*weights, take("out_proj.weight", (width, width))]
+    arrays = {part: {"w": w.T} for part, w in zip((*parts, "output"), weights, strict=True)}
+    if "b" in like["output"]:
+        biases = *np.split(take("in_proj_bias", (3 * width,)), 3), take("out_proj.bias", (width,))
+        arrays = {part: own | {"b": b} for (part, own), b in zip(arrays.items(), biases, strict=True)}
+    return arrays

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxnet import initializers
-from jaxnet.core.arrays import float_type, sum_leading, trailing
+from jaxnet.core.arrays import float_type, is_float, sum_leading, trailing
 from jaxnet.core.layer import Context, Initializer, Layer, Params, State
 from jaxnet.layers.dense import features_of
 
 Values = Float[Array, "..."]
+
+_GELU_RATE, _GELU_CUBE = math.sqrt(2 / math.pi), 0.044715
 
 
 def _as_float(x: Array) -> Values:
@@ -113,15 +115,32 @@ class PReLU(_Rectifier):
 
 @dataclass(frozen=True)
 class GELU(_Rectifier):
-    """y = x Phi(x), with Phi the standard normal distribution function: exact, not the tanh approximation."""
+    """y = x Phi(x), with Phi the standard normal distribution function.
+
+    Attributes:
+        approximate: whether Phi(x) is (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2, as in GPT-2.
+    """
+
+    approximate: bool = False
 
     def forward(self, params: Params, state: State, x: Values, ctx: Context) -> tuple[Values, State, Values]:
-        return x * (1 + jax.lax.erf(x / math.sqrt(2))) / 2, state, x
+        wide = _as_float(x)
+        odd = _gelu_tanh(wide) if self.approximate else jax.lax.erf(wide / math.sqrt(2))
+        return (wide * (1 + odd) / 2).astype(x.dtype if is_float(x) else wide.dtype), state, x
 
     def backward(self, params: Params, cache: Values, dy: Values) -> tuple[Params, Values]:
         # Phi costs less to compute again than to store. Written as in `forward`, XLA would store it.
-        gate = (1 - jax.lax.erf(cache / -math.sqrt(2))) / 2
-        return {}, dy * (gate + cache * jnp.exp(-(cache**2) / 2) / math.sqrt(2 * math.pi))
+        x = _as_float(cache)
+        if self.approximate:
+            odd = -_gelu_tanh(-x)
+            density = (1 - odd**2) * _GELU_RATE * (1 + 3 * _GELU_CUBE * x**2) / 2
+        else:
+            odd, density = -jax.lax.erf(x / -math.sqrt(2)), jnp.exp(-(x**2) / 2) / math.sqrt(2 * math.pi)
+        return {}, dy * ((1 + odd) / 2 + x * density)
+
+
+def _gelu_tanh(x: Values) -> Values:
+    return jnp.tanh(_GELU_RATE * (x + _GELU_CUBE * x**3))
 
 
 @dataclass(frozen=True)

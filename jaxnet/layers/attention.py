@@ -1,45 +1,65 @@
 """Multi-head attention."""
 
+import functools
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from jaxnet import initializers
-from jaxnet.core.arrays import describe, einsum, masked
+from jaxnet.core.arrays import describe, is_float, masked, operand
 from jaxnet.core.errors import ShapeError, require_count
 from jaxnet.core.layer import Context, Initializer, Layer, Params, State, fold_name
+from jaxnet.layers.attending import Heads, Memory, Queries, attend, attend_backward, sum_to
 from jaxnet.layers.dense import Dense
 from jaxnet.layers.dropout import Dropout
-from jaxnet.layers.sequences import Mask, Sequences, require_sequences
+from jaxnet.layers.low_rank import LowRank
+from jaxnet.layers.rotary import Rotary, check_rotary, rotated
+from jaxnet.layers.sequences import Mask, Places, Sequences, places_of, require_sequences
 
-Heads = Float[Array, "rows heads positions size"]
-Weights = Float[Array, "rows heads queries keys"]
+PROJECTIONS = "query", "key", "value", "output"
 
 
-class _Cache(NamedTuple):
-    query: Heads
-    key: Heads
-    value: Heads
-    weights: Weights
-    kept_weights: Weights
-    parts: dict[str, Any]
-    masks: tuple[Mask, ...]
+class Inputs(NamedTuple):
+    """What attention is given. Without a memory, the queries serve as one."""
+
+    queries: Sequences
+    memory: Sequences
+    pairs: tuple[Array, ...]
+    query_mask: Mask
+    memory_mask: Mask
+
+    @property
+    def query_places(self) -> Places:
+        return places_of(self.queries, self.query_mask)
+
+    @property
+    def memory_places(self) -> Places:
+        return places_of(self.memory, self.memory_mask)
 
 
 @dataclass(frozen=True)
 class Attention(Layer):
     """softmax(q k^T / sqrt(size)) v in each head, with dense layers `query`, `key`, `value` and `output`.
 
-    One input attends to itself; of two, `(queries, memory)`, the first attends to the second. Padding is
-    never attended to, and a query with nothing to attend to gives the output's bias.
+    One input attends to itself; of two, `(queries, memory)`, the first attends to the second. Further inputs
+    have a value for each pair, with the shape (rows, queries, keys) or (rows, heads, queries, keys): Booleans
+    are true where a query may see a key, and floats are added to the scores. Padding is never attended to,
+    and a query with nothing to attend to gives the output's bias.
 
     Attributes:
-        features: the width of all heads together and of the output; by default that of the queries.
+        features: the width of the output; by default that of the queries.
         causal: whether each position is kept from seeing later ones.
         dropout: the share of attention weights to drop in training.
+        kv_heads: fewer heads for the keys and values, each of which serves a group of the queries' heads.
+        head_size: the width of one head; by default `features / heads`.
+        bias: whether the four dense layers have biases, or the names of those that do.
+        rotary: turns channel i of queries and keys, together with channel i + size / 2, by their position
+            times a frequency. Give the base of the frequencies, `True` for 10,000, or the frequencies.
+        scale: the factor of the scores, in place of 1 / sqrt(size).
+        adapters: the name, rank and scale of each low-rank adapter, as `jn.lora` sets them.
     """
 
     heads: int
@@ -47,59 +67,95 @@ class Attention(Layer):
     _: KW_ONLY
     causal: bool = False
     dropout: float = 0.0
+    kv_heads: int | None = None
+    head_size: int | None = None
+    bias: bool | tuple[str, ...] = True
+    rotary: Rotary = False
+    scale: float | None = None
+    adapters: tuple[tuple[str, int, float], ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_count("Attention", heads=self.heads)
-        if self.features is not None:
-            require_count("Attention", features=self.features)
+        optional = {"features": self.features, "kv_heads": self.kv_heads, "head_size": self.head_size}
+        require_count("Attention", heads=self.heads, **{k: v for k, v in optional.items() if v is not None})
+        if self.heads % (self.kv_heads or 1):
+            raise ValueError(f"Attention: kv_heads must divide heads, got {self.kv_heads} and {self.heads}")
+        if not isinstance(self.bias, bool) and not {*self.bias} <= {*PROJECTIONS}:
+            raise ValueError(f"Attention: bias must be a Boolean or some of {PROJECTIONS}, got {self.bias!r}")
+        check_rotary(self.rotary)
         Dropout(self.dropout)  # which checks the rate
 
     def init(self, key: PRNGKeyArray, x: Any) -> tuple[Params, State]:
-        inputs, _ = self._inputs(x, None)
-        queries, memory = inputs[0], inputs[-1]
+        queries, memory, *_ = self.inputs(x, None)
         features = self.features or queries.shape[-1]
-        if features % self.heads:
+        if features % self.heads and not self.head_size:
             raise ShapeError(f"expected features that divide into {self.heads} heads, got {features}")
-        mixed = jax.ShapeDtypeStruct((1, features), queries.dtype)
-        sources = {"query": queries, "key": memory, "value": memory, "output": mixed}
-        return {name: Dense(features).init(fold_name(key, name), v)[0] for name, v in sources.items()}, {}
+        size = self.head_size or features // self.heads
+        inner, shared = self.heads * size, (self.kv_heads or self.heads) * size
+        mixed = jax.ShapeDtypeStruct((1, inner), queries.dtype)
+        layout = zip(
+            PROJECTIONS, (queries, memory, memory, mixed), (inner, shared, shared, features), strict=True
+        )
+        return {name: self.projection(name, n).init(fold_name(key, name), v)[0] for name, v, n in layout}, {}
 
-    def forward(self, params: Params, state: State, x: Any, ctx: Context) -> tuple[Sequences, State, _Cache]:
-        inputs, masks = self._inputs(x, ctx.mask)
-        queries, memory = masked(inputs[0], masks[0]), masked(inputs[-1], masks[-1])
-        dense, parts = Dense(len(params["output"]["b"])), {}
+    def forward(self, params: Params, state: State, x: Any, ctx: Context) -> tuple[Sequences, State, Any]:
+        given, cache = self.inputs(x, ctx.mask), {}
+        memory = self.remember(params, given, given.memory_places, ctx, cache)
+        y = self.recall(params, given, given.query_places, memory, ctx, cache)
+        several = (0,) if isinstance(x, tuple) and len(x) > 1 else ()  # in the tree's shape, which is static
+        return y, state, (cache, given, several)
 
-        def project(name: str, x: Sequences) -> Sequences:
-            y, _, parts[name] = dense.forward(params[name], {}, x, ctx)
-            return y
-
-        q = self._split(project("query", queries))
-        k, v = self._split(project("key", memory)), self._split(project("value", memory))
-        q = q * q.shape[-1] ** -0.5
-        weights = _softmax(einsum("rhqd,rhkd->rhqk", q, k), self._visible(masks[-1], k.shape[2]))
-        kept, _, parts["dropout"] = Dropout(self.dropout).forward({}, {}, weights, ctx)
-        y = project("output", _merge(einsum("rhqk,rhkd->rhqd", kept, v)))
-        return y, state, _Cache(q, k, v, weights, kept, parts, masks)
-
-    def backward(self, params: Params, cache: _Cache, dy: Sequences) -> tuple[Params, Any]:
-        q, k, v, weights, kept, parts, masks = cache
-        dense, dparams = Dense(dy.shape[-1]), {}
+    def backward(self, params: Params, cache: Any, dy: Sequences) -> tuple[Params, Any]:
+        caches, given, several = cache
+        dparams = {}
 
         def back(name: str, dy: Sequences) -> Sequences:
-            dparams[name], dx = dense.backward(params[name], parts[name], dy)
+            layer = self.projection(name, dy.shape[-1])
+            dparams[name], dx = layer.backward(params[name], caches[name], dy)
             return dx
 
-        dmixed = self._split(back("output", dy))
-        _, dweights = Dropout(self.dropout).backward(
-            {}, parts["dropout"], einsum("rhqd,rhkd->rhqk", dmixed, v)
+        dmixed = _split(back("output", dy), self.heads)
+        dq, dk, dv, dbias = attend_backward(caches["attend"], self.causal, Dropout(self.dropout), dmixed)
+        dq = rotated(dq * self._scale(dq), -given.query_places, self.rotary)
+        dk = rotated(dk, -given.memory_places, self.rotary)
+        dqueries = masked(back("query", _merge(dq)), given.query_mask)
+        dmemory = masked(back("key", _merge(dk)) + back("value", _merge(dv)), given.memory_mask)
+        dpairs = (
+            sum_to(_at_real_queries(dbias, given), _by_heads(p)).reshape(p.shape) if is_float(p) else None
+            for p in given.pairs
         )
-        dscores = weights * (dweights - (dweights * weights).sum(axis=-1, keepdims=True))
-        dq = einsum("rhqk,rhkd->rhqd", dscores, k) * q.shape[-1] ** -0.5
-        dk, dv = einsum("rhqk,rhqd->rhkd", dscores, q), einsum("rhqk,rhqd->rhkd", kept, dmixed)
-        dqueries = masked(back("query", _merge(dq)), masks[0])
-        dmemory = masked(back("key", _merge(dk)) + back("value", _merge(dv)), masks[-1])
-        return dparams, (dqueries, dmemory) if len(masks) == 2 else dqueries + dmemory
+        return dparams, (dqueries, dmemory, *dpairs) if several else dqueries + dmemory
+
+    def remember(self, params: Params, given: Inputs, places: Places, ctx: Context, cache: dict) -> Memory:
+        """The first half of `forward`: the keys and values, which generation keeps from token to token."""
+        x, heads = masked(given.memory, given.memory_mask), self.kv_heads or self.heads
+        k, v = (_split(self._project(name, params, x, ctx, cache), heads) for name in ("key", "value"))
+        k, w = rotated(k, places, self.rotary), params["key"]["w"]
+        return Memory(operand(k, w), operand(v, w), given.memory_mask)
+
+    def recall(
+        self,
+        params: Params,
+        given: Inputs,
+        places: Places,
+        memory: Memory,
+        ctx: Context,
+        cache: dict,
+        kept: bool = False,
+    ) -> Sequences:
+        """The second half. With `kept`, the memory lies in order of place, and may run past the queries."""
+        q = self._project("query", params, masked(given.queries, given.query_mask), ctx, cache)
+        q = rotated(_split(q, self.heads), places, self.rotary)
+        masks = [_by_heads(p) for p in given.pairs if not is_float(p)]
+        biases = [_by_heads(p) for p in given.pairs if is_float(p)]
+        queries = Queries(
+            operand(q * self._scale(q), memory.k),
+            places[:, None, :, None] if kept else None,
+            functools.reduce(jnp.logical_and, masks) if masks else None,
+            _at_real_queries(functools.reduce(jnp.add, biases), given) if biases else None,
+        )
+        mixed, cache["attend"] = attend(queries, memory, self.causal and not kept, Dropout(self.dropout), ctx)
+        return self._project("output", params, _merge(mixed), ctx, cache)
 
     def output_mask(self, mask: Any, x: Any, y: Sequences) -> Mask:
         return mask[0] if isinstance(x, tuple) else mask
@@ -108,37 +164,54 @@ class Attention(Layer):
     def suited_initializer(self) -> Initializer:
         return initializers.glorot
 
-    def _inputs(self, x: Any, mask: Any) -> tuple[tuple[Sequences, ...], tuple[Mask, ...]]:
-        """The one or two inputs, and their masks."""
-        inputs: Any = x if isinstance(x, tuple) else (x,)
-        masks = (mask or (None, None)) if isinstance(x, tuple) else (mask,)
-        if len(inputs) != len(masks) or len(inputs) > 2:
-            raise ShapeError(f"expected one input, or the two (queries, memory), got {describe(x)}")
-        for sequences, real in zip(inputs, masks, strict=True):
-            require_sequences(sequences, real)
+    def projection(self, name: str, features: int) -> Layer:
+        """The layer `query`, `key`, `value` or `output`."""
+        dense = Dense(features, self.bias if isinstance(self.bias, bool) else name in self.bias)
+        return next((LowRank(dense, rank, scale) for own, rank, scale in self.adapters if own == name), dense)
+
+    def inputs(self, x: Any, mask: Any) -> Inputs:
+        """The parts of `x` and of its mask, once they are known to fit."""
+        parts: Any = x if isinstance(x, tuple) else (x,)
+        masks = (mask or (None,) * len(x)) if isinstance(x, tuple) else (mask,)
+        given = Inputs(parts[0], parts[:2][-1], parts[2:], masks[0], masks[:2][-1])
+        require_sequences(given.queries, given.query_mask)
+        require_sequences(given.memory, given.memory_mask)
         shared = 2 if self.causal else 1
-        if inputs[0].shape[:shared] != inputs[-1].shape[:shared]:
+        if given.queries.shape[:shared] != given.memory.shape[:shared]:
             what = "rows and, to be causal, positions" if self.causal else "rows"
             raise ShapeError(f"expected queries and memory with equally many {what}, got {describe(x)}")
-        return inputs, masks
+        (rows, queries, _), keys = given.queries.shape, given.memory.shape[1]
+        shapes = [(r, *h, queries, keys) for r in (rows, 1) for h in ((self.heads,), (1,), ())]
+        if any(
+            getattr(p, "shape", ()) not in shapes or jnp.issubdtype(p.dtype, jnp.integer) for p in given.pairs
+        ):
+            raise ShapeError(
+                "expected one input, or the two (queries, memory), and then only Boolean masks or float "
+                f"biases of shape {shapes[2]} or {shapes[0]}; got {describe(x)}"
+            )
+        return given
 
-    def _visible(self, mask: Mask, length: int) -> Bool[Array, "#rows 1 #queries keys"] | None:
-        visible = None if mask is None else mask[:, None, None, :]
-        if not self.causal:
-            return visible
-        earlier = jnp.tri(length, dtype=bool)[None, None]
-        return earlier if visible is None else visible & earlier
+    def _project(self, name: str, params: Params, x: Sequences, ctx: Context, cache: dict) -> Sequences:
+        y, _, cache[name] = self.projection(name, params[name]["w"].shape[1]).forward(
+            params[name], {}, x, ctx
+        )
+        return y
 
-    def _split(self, x: Sequences) -> Heads:
-        return x.reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2)
+    def _scale(self, q: Heads) -> float:
+        return q.shape[-1] ** -0.5 if self.scale is None else self.scale
+
+
+def _split(x: Sequences, heads: int) -> Heads:
+    return x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
 
 
 def _merge(x: Heads) -> Sequences:
     return x.swapaxes(1, 2).reshape(x.shape[0], x.shape[2], -1)
 
 
-def _softmax(scores: Weights, visible: Bool[Array, "..."] | None) -> Weights:
-    """The softmax over visible keys, and zeros where there are none."""
-    if visible is None:
-        return jax.nn.softmax(scores)
-    return jax.nn.softmax(jnp.where(visible, scores, jnp.finfo(scores.dtype).min)) * visible
+def _by_heads(pairs: Array) -> Array:
+    return pairs[:, None] if pairs.ndim == 3 else pairs
+
+
+def _at_real_queries(bias: Any, given: Inputs) -> Array:
+    return bias if given.query_mask is None else jnp.where(given.query_mask[:, None, :, None], bias, 0)

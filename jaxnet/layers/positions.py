@@ -1,5 +1,6 @@
-"""Layers that add a code for each position to its vector. Padding is not counted, wherever it lies."""
+"""Layers that tell attention where each position is. Padding is not counted, wherever it lies."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,16 +13,14 @@ from jaxnet.core.arrays import float_type
 from jaxnet.core.errors import ShapeError, require_count
 from jaxnet.core.layer import Context, Layer, Params, State
 from jaxnet.layers.dense import features_of
-from jaxnet.layers.sequences import Mask, Sequences, require_sequences
+from jaxnet.layers.sequences import Mask, Places, Sequences, places_of, require_sequences
+
+Codes = Float[Array, "length features"]
+Biases = Float[Array, "rows heads queries keys"]
 
 
-def _places(mask: Array) -> Integer[Array, "rows positions"]:
-    """How many real positions come before each one."""
-    return mask.cumsum(axis=1) - mask
-
-
-def _with_codes(x: Sequences, codes: Float[Array, "length features"], mask: Mask) -> Sequences:
-    return x + (codes[None, : x.shape[1]] if mask is None else codes[_places(mask)])
+def _with_codes(x: Sequences, codes: Codes, mask: Mask) -> Sequences:
+    return x + (codes[None, : x.shape[1]] if mask is None else codes[places_of(x, mask)])
 
 
 @dataclass(frozen=True)
@@ -46,12 +45,18 @@ class LearnedPositions(Layer):
                 f"expected at most {self.max_length} positions, padding included, got shape {x.shape}. "
                 "Raise max_length, or cut the sequences"
             )
-        return _with_codes(x, jnp.asarray(params["w"], float_type(params["w"])), ctx.mask), state, ctx.mask
+        return _with_codes(x, self.codes(params, x, x.shape[1]), ctx.mask), state, ctx.mask
 
     def backward(self, params: Params, cache: Mask, dy: Sequences) -> tuple[Params, Sequences]:
         dw = jnp.zeros(params["w"].shape, dy.dtype)
-        dw = dw.at[: dy.shape[1]].set(dy.sum(axis=0)) if cache is None else dw.at[_places(cache)].add(dy)
+        dw = (
+            dw.at[: dy.shape[1]].set(dy.sum(axis=0)) if cache is None else dw.at[places_of(dy, cache)].add(dy)
+        )
         return {"w": dw}, dy
+
+    def codes(self, params: Params, x: Sequences, length: int) -> Codes:
+        """What is added to `x` at each place, for at least this many."""
+        return jnp.asarray(params["w"], float_type(params["w"]))
 
 
 @dataclass(frozen=True)
@@ -60,11 +65,77 @@ class SinusoidalPositions(Layer):
 
     def forward(self, params: Params, state: State, x: Sequences, ctx: Context) -> tuple[Array, State, None]:
         require_sequences(x, ctx.mask)
-        _, length, features = x.shape
-        channels = np.arange(features)
-        angles = np.outer(np.arange(length), 1e-4 ** (channels // 2 * 2 / features))
-        codes = np.where(channels % 2, np.cos(angles), np.sin(angles))
-        return _with_codes(x, jnp.asarray(codes, float_type(x)), ctx.mask), state, None
+        return _with_codes(x, self.codes(params, x, x.shape[1]), ctx.mask), state, None
 
     def backward(self, params: Params, cache: None, dy: Sequences) -> tuple[Params, Sequences]:
         return {}, dy
+
+    def codes(self, params: Params, x: Sequences, length: int) -> Codes:
+        channels = np.arange(x.shape[-1])
+        angles = np.outer(np.arange(length), 1e-4 ** (channels // 2 * 2 / len(channels)))
+        return jnp.asarray(np.where(channels % 2, np.cos(angles), np.sin(angles)), float_type(x))
+
+
+@dataclass(frozen=True)
+class RelativePositions(Layer):
+    """A bias for `Attention`, learned for each head and each distance between positions, as in T5.
+
+    It reads only the shape and the padding of its input, and gives (rows, heads, positions, positions).
+
+    Attributes:
+        buckets: the number of biases in a head. Short distances have one each, and longer ones share.
+        max_distance: from here on, all distances share one.
+        causal: whether all buckets serve earlier positions, and not half of them.
+    """
+
+    heads: int
+    buckets: int = 32
+    max_distance: int = 128
+    causal: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_count("RelativePositions", heads=self.heads)
+        require_count("RelativePositions", 4, buckets=self.buckets)
+        require_count("RelativePositions", self._one_way // 2 + 1, max_distance=self.max_distance)
+
+    def init(self, key: PRNGKeyArray, x: Any) -> tuple[Params, State]:
+        require_sequences(x)
+        return {"w": initializers.Normal(0.02)(key, (self.buckets, self.heads), float_type(x))}, {}
+
+    def forward(self, params: Params, state: State, x: Sequences, ctx: Context) -> tuple[Biases, State, Any]:
+        require_sequences(x, ctx.mask)
+        places = places_of(x, ctx.mask)
+        biases = self.between(params, places, places)
+        return jnp.broadcast_to(biases, (x.shape[0], *biases.shape[1:])), state, (x, places)
+
+    def backward(self, params: Params, cache: Any, dy: Biases) -> tuple[Params, Sequences]:
+        x, places = cache
+        dy = dy if places.shape[0] == dy.shape[0] else dy.sum(axis=0, keepdims=True)
+        dw = (
+            jnp.zeros(params["w"].shape, dy.dtype)
+            .at[self._bucket(places, places)]
+            .add(jnp.moveaxis(dy, 1, -1))
+        )
+        return {"w": dw}, jnp.zeros(x.shape, dy.dtype)
+
+    def output_mask(self, mask: Any, x: Sequences, y: Biases) -> None:
+        return None
+
+    def between(self, params: Params, queries: Places, keys: Places) -> Biases:
+        table = jnp.asarray(params["w"], float_type(params["w"]))
+        return jnp.moveaxis(table[self._bucket(queries, keys)], -1, 1)
+
+    @property
+    def _one_way(self) -> int:
+        return self.buckets if self.causal else self.buckets // 2
+
+    def _bucket(self, queries: Places, keys: Places) -> Integer[Array, "#rows queries keys"]:
+        exact, most = self._one_way // 2, self.max_distance
+        # In float32, which decides the distances that lie on an edge as T5's weights have learned them.
+        growth = np.float32(np.log(np.arange(exact, most + 1) / exact)) / np.float32(math.log(most / exact))
+        shared = np.minimum(exact + (growth * (self._one_way - exact)).astype(int), self._one_way - 1)
+        earlier = np.concatenate([np.arange(exact), shared])
+        later = np.zeros(most, int) if self.causal else self._one_way + earlier[1:]
+        offsets = jnp.clip(keys[:, None, :] - queries[:, :, None], -most, most)
+        return jnp.asarray(np.concatenate([earlier[::-1], later]))[offsets + most]

@@ -1,14 +1,21 @@
-"""The check that layers for sequences share."""
+"""What layers for sequences share."""
 
 from typing import Any
 
-from jaxtyping import Array, Bool, Float
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Integer
 
 from jaxnet.core.arrays import describe
 from jaxnet.core.errors import ShapeError
 
 Sequences = Float[Array, "rows positions features"]
 Mask = Bool[Array, "rows positions"] | None
+Places = Integer[Array, "#rows positions"]
+
+
+def places_of(x: Sequences, mask: Mask) -> Places:
+    """How many real positions come before each one."""
+    return jnp.arange(x.shape[1])[None] if mask is None else mask.cumsum(axis=1) - mask
 
 
 def require_sequences(x: Any, mask: Mask = None) -> None:

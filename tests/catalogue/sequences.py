@@ -29,6 +29,22 @@ CASES = {
     "self attention": Case(jn.Attention(2), x),
     "causal attention padded": Case(jn.Attention(2, 6, causal=True, dropout=0.3), x, mask),
     "cross attention": Case(jn.Attention(2), (x, memory), (mask, memory_mask)),
+    "grouped rotary attention": Case(
+        jn.Attention(4, kv_heads=2, head_size=2, rotary=True, bias=False), x, mask
+    ),
+    "attention to pairs": Case(
+        jn.Attention(2, rotary=(0.7,), scale=0.9, bias=("output",), adapters=(("key", 1, 2.0),)),
+        (x, memory, normal(4, 5, 3) > -0.5, normal(4, 2, 5, 3), normal(4, 5, 3, seed=1)),
+        (mask, memory_mask, None, None, None),
+    ),
+    "relative positions": Case(jn.RelativePositions(2, buckets=4, max_distance=3), x),
+    "causal relative positions": Case(jn.RelativePositions(2, 4, 3, causal=True), x, mask),
+    "low rank": Case(jn.LowRank(jn.Dense(3), 2, scale=1.5), x),
+    "tanh gelu": Case(jn.GELU(approximate=True), x),
+    "bias": Case(jn.Bias(), x),
+    "class token": Case(jn.Sequential(jn.ClassToken(), jn.GlobalAveragePool()), x, mask),
+    "first position": Case(jn.TakePosition(), x),
+    "last position": Case(jn.TakePosition(-1), x, mask),
     "learned positions": Case(jn.LearnedPositions(6), x),
     "sinusoidal positions": Case(jn.SinusoidalPositions(), x, mask),
     "tied embedding": Case(tied, ids, mask),
