@@ -1,0 +1,1 @@
+"""Continuing sequences of ids, one token at a time."""

@@ -1,0 +1,123 @@
+"""`generate`."""
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Integer, PRNGKeyArray
+
+from jaxnet.core import walk
+from jaxnet.core.errors import DataError, require_count
+from jaxnet.core.layer import unwrap
+from jaxnet.generation.loop import Loop, Progress, Search
+from jaxnet.generation.prompts import prepare
+from jaxnet.generation.search import BeamSearch, Sampling
+from jaxnet.layers.normalization import LayerNorm, RMSNorm
+from jaxnet.runtime.device import compiled
+from jaxnet.runtime.model import Model
+
+
+def generate(
+    model: Model,
+    x: Any,
+    *,
+    max_new_tokens: int,
+    mask: Any = None,
+    temperature: float = 0.0,
+    key: PRNGKeyArray | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    beams: int = 1,
+    length_penalty: float = 1.0,
+    end: int | Iterable[int] | None = None,
+    start: int | None = None,
+    into: str | None = None,
+    stream: Callable[[Integer[np.ndarray, " rows"]], Any] | None = None,
+) -> Integer[np.ndarray, "rows max_new_tokens"]:
+    """The ids that follow each prompt, without the prompt. Greedy, unless given a temperature or beams.
+
+    The model takes ids of shape (rows, positions), and gives logits for the next one: at every position, or
+    at the last alone.
+
+    Args:
+        x: the prompts. For an encoder-decoder, the inputs other than the one to generate.
+        mask: true at real positions. Padding may lie anywhere.
+        temperature: divides the logits, from whose softmax each token is then drawn with `key`.
+        top_k: draw among this many likeliest tokens only.
+        top_p: draw among the fewest likeliest tokens whose probabilities reach this sum.
+        beams: the number of beginnings that beam search follows for each prompt.
+        length_penalty: beam search divides a text's log probability by its length to this power.
+        end: the id or ids that end a text, and then fill the rest of its row. By default those of a
+            pretrained model; `()` for none.
+        start: the id with which a decoder begins. By default that of a pretrained model.
+        into: the input to continue, if `x` has all of several.
+        stream: is called with each row's next id as soon as it is chosen.
+    """
+    if not isinstance(model, Model):
+        raise TypeError(f"generate takes a Model such as run.model, got {type(model).__name__}")
+    require_count("generate", max_new_tokens=max_new_tokens, beams=beams)
+    if isinstance(next(walk.lineage(model.net), ("", None))[1], LayerNorm | RMSNorm):
+        raise ValueError(
+            "generate: the model ends in a norm, not in logits. It needs a language model's head"
+        )
+    known = unwrap(model.net)
+    end = getattr(known, "end", ()) if end is None else end
+    ends = np.array([*end] if isinstance(end, Iterable) else [end], np.int32)
+    search: Search = _sampling(ends, temperature, key, top_k, top_p)
+    if beams > 1:
+        if temperature or stream:
+            raise ValueError(
+                "generate: beam search neither draws nor streams. Leave out temperature= and stream="
+            )
+        search = BeamSearch(ends, max_new_tokens, float(length_penalty), beams)
+    start = getattr(known, "start", None) if start is None else start
+    loop, prompts = prepare(model.net, x, mask, into, start, max_new_tokens)
+    prompts = jax.tree.map(lambda rows: np.repeat(rows, beams, axis=0), prompts)
+
+    (begin, advance), arrays = _programs(loop), jax.device_put((model.params, model.state))
+    progress, fixed = begin(arrays, prompts, search)
+    rest = jax.device_put(prompts._replace(ids=None))  # so one loop serves prompts of all widths
+    for until in range(1, max_new_tokens + 1) if stream else [max_new_tokens]:
+        if until > 1:
+            progress = advance(progress, arrays, rest, search, fixed, until)
+        if stream:
+            stream(_answers(progress, ends, until)[:, -1])
+            if np.all(np.array(progress.found.done)):
+                break
+    return _answers(progress, ends, max_new_tokens)
+
+
+def _sampling(ends: Any, temperature: float, key: Any, top_k: int | None, top_p: float | None) -> Sampling:
+    if not 0 <= temperature < np.inf or not (top_p is None or 0 < top_p <= 1):
+        raise ValueError(
+            f"generate: expected temperature >= 0 and 0 < top_p <= 1, got {temperature} and {top_p}"
+        )
+    if top_k is not None:
+        require_count("generate", top_k=top_k)
+    if (top_k or top_p) and not temperature:
+        raise ValueError("generate: top_k and top_p limit what is drawn, so pass temperature= and key= too")
+    if temperature and key is None:
+        raise ValueError("generate: with a temperature it draws random numbers: pass key=jax.random.key(...)")
+    return Sampling(
+        ends, key if temperature else None, float(temperature), None if top_p == 1 else top_p, top_k
+    )
+
+
+@lru_cache(maxsize=32)
+def _programs(loop: Loop) -> tuple[Callable[..., Any], Callable[..., Progress]]:
+    return compiled(loop.begin), compiled(loop.advance, donate_argnums=0)
+
+
+def _answers(progress: Progress, ends: np.ndarray, length: int) -> Integer[np.ndarray, "rows length"]:
+    """The first new tokens, with each row's end token in every place after it."""
+    if progress.broken:
+        raise DataError(
+            f"generate: the logits for new token {int(progress.step)} are NaN. Check the weights, and "
+            "that the model has no more logits than its embedding has ids"
+        )
+    tokens = np.array(progress.found.tokens)[:, :length]
+    ended = np.isin(tokens, ends)
+    last = np.take_along_axis(tokens, ended.argmax(axis=1)[:, None], axis=1)
+    return np.where(ended.cumsum(axis=1) > 0, last, tokens)

@@ -1,0 +1,112 @@
+"""The two compiled programs: one reads the prompts, and the other loops over the new tokens."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Integer
+
+from jaxnet.core import walk
+from jaxnet.core.arrays import describe, float_type
+from jaxnet.core.errors import ShapeError
+from jaxnet.core.layer import Context, Layer
+from jaxnet.core.paths import Tree
+from jaxnet.generation.search import BeamSearch, Found, Logits, Sampling
+from jaxnet.generation.stepping import CannotStep, Newest, Stepper
+from jaxnet.layers.activations import Softmax
+
+Search = Sampling | BeamSearch
+
+
+class Prompts(NamedTuple):
+    """The ids to continue, with all padding at the end, and the network's other inputs by name."""
+
+    ids: Integer[Array, "rows positions"]
+    lengths: Integer[Array, " rows"]
+    others: dict[str, Tree]
+    masks: dict[str, Tree]
+
+
+class Progress(NamedTuple):
+    """What changes from token to token. `kept` is the layers' by path, or else the ids so far."""
+
+    step: Integer[Array, ""]
+    found: Found
+    kept: Tree
+    broken: Bool[Array, ""]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Generation with one network, for texts of up to `capacity` tokens.
+
+    Attributes:
+        into: the name of the input that is continued, or None if the network has just one.
+    """
+
+    net: Layer
+    into: str | None
+    capacity: int
+
+    def begin(self, arrays: Tree, prompts: Prompts, search: Search) -> tuple[Progress, Tree]:
+        """Read the prompts and choose the first tokens. Also gives the values that stay fixed."""
+        stepper = Stepper(prompts.lengths, self.capacity)
+        try:
+            x, mask = self._inputs(Newest(prompts.ids), prompts.others), self._inputs(None, prompts.masks)
+            output, kept = stepper.output(self.net, *arrays, x, mask), stepper.kept
+        except CannotStep:
+            kept = jnp.pad(prompts.ids, [(0, 0), (0, self.capacity - prompts.ids.shape[1])])
+            output = self._from_scratch(arrays, prompts._replace(ids=kept))
+        found = search.start(len(prompts.ids), self.capacity)
+        return self._chosen(
+            Progress(jnp.int32(0), found, kept, jnp.bool_(False)), output, search
+        ), stepper.fixed
+
+    def advance(
+        self, progress: Progress, arrays: Tree, prompts: Prompts, search: Search, fixed: Tree, until: int
+    ) -> Progress:
+        """Go on until there are this many new tokens, or every text has ended. `prompts.ids` is not read."""
+
+        def step(progress: Progress) -> Progress:
+            lengths, latest = prompts.lengths + progress.step, progress.found.latest
+            if isinstance(progress.kept, dict):
+                stepper = Stepper(lengths, self.capacity, progress.kept, fixed)
+                x = self._inputs(Newest(latest[:, None]), dict.fromkeys(prompts.others))
+                output, kept = stepper.output(self.net, *arrays, x, None), stepper.kept
+            else:
+                kept = progress.kept.at[jnp.arange(len(latest)), lengths - 1].set(latest)
+                output = self._from_scratch(arrays, prompts._replace(ids=kept, lengths=lengths))
+            return self._chosen(progress._replace(kept=kept), output, search)
+
+        return jax.lax.while_loop(
+            lambda p: (p.step < until) & ~p.found.done.all() & ~p.broken, step, progress
+        )
+
+    def _inputs(self, continued: Any, others: dict[str, Tree]) -> Tree:
+        return continued if self.into is None else others | {self.into: continued}
+
+    def _from_scratch(self, arrays: Tree, texts: Prompts) -> Array:
+        """The output at the end of each text, from the whole network on the whole text."""
+        real = jnp.arange(self.capacity)[None] < texts.lengths[:, None]
+        ctx = Context(mask=self._inputs(real, texts.masks))
+        done = self.net.run(*arrays, self._inputs(texts.ids, texts.others), ctx)
+        if getattr(done.y, "ndim", 0) != 3:
+            return done.y
+        real = jnp.ones(done.y.shape[:2], bool) if done.mask is None else done.mask
+        return done.y[jnp.arange(len(real)), real.cumsum(axis=1).argmax(axis=1)]
+
+    def _chosen(self, progress: Progress, output: Any, search: Search) -> Progress:
+        logits = self._logits(output)
+        found, rows = search.choose(progress.found, logits, progress.step)
+        kept = progress.kept if rows is None else jax.tree.map(lambda a: a[rows], progress.kept)
+        return Progress(progress.step + 1, found, kept, jnp.isnan(logits).any())
+
+    def _logits(self, output: Any) -> Logits:
+        if getattr(output, "ndim", 0) != 2:
+            raise ShapeError(
+                f"generate expected one output, with a logit for each id, got {describe(output)}. "
+                "Choose the node with jn.cut"
+            )
+        _, last = next(walk.lineage(self.net), ("", None))
+        return (jnp.log(output) if isinstance(last, Softmax) else output).astype(float_type(output))
