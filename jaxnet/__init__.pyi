@@ -1,4 +1,5 @@
 from . import blocks, initializers, losses, metrics
+from .adapters import load_lora, lora, merge_lora, save_lora
 from .blocks.residual import Residual
 from .core.context import Context
 from .core.errors import DataError, ShapeError
@@ -6,6 +7,8 @@ from .core.graph import Graph, Node
 from .core.layer import Layer
 from .core.sequential import Sequential
 from .export.formats import export_onnx, export_stablehlo
+from .families.pretrained import pretrained
+from .generation.generate import generate
 from .gradients.check import check_gradients
 from .gradients.objective import Batch, value_and_grad
 from .inspection import plots
@@ -38,7 +41,7 @@ from .layers.recurrent import GRU, LSTM, RNN, Bidirectional, Recurrent
 from .layers.remat import Remat
 from .layers.shaping import Flatten, Reshape
 from .layers.standardize import Standardize
-from .layers.tokens import Bias, ClassToken, TakePosition
+from .layers.tokens import Bias, ClassToken, Patches, TakePosition
 from .layers.upsampling import Upsample
 from .runtime.model import Model
 from .runtime.surgery import cut, replace
@@ -99,6 +102,7 @@ __all__ = [
     "Node",
     "NumberEmbedding",
     "PReLU",
+    "Patches",
     "RMSNorm",
     "ReLU",
     "Recipe",
@@ -132,16 +136,22 @@ __all__ = [
     "find_rate",
     "fit",
     "fit_many",
+    "generate",
     "initializers",
     "load",
+    "load_lora",
     "load_pytorch",
+    "lora",
     "losses",
+    "merge_lora",
     "metrics",
     "plots",
+    "pretrained",
     "pretrained_resnet",
     "replace",
     "report",
     "save",
+    "save_lora",
     "summary",
     "trace",
     "value_and_grad",

@@ -4,15 +4,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxnet import initializers
 from jaxnet.core.arrays import filled, float_type, masked, sum_leading, trailing
+from jaxnet.core.errors import ShapeError
 from jaxnet.core.layer import Context, Layer, Params, State
 from jaxnet.layers.dense import features_of
 from jaxnet.layers.sequences import Mask, Sequences, require_sequences
 
 Values = Float[Array, "... features"]
+Images = Float[Array, "rows height width channels"]
 Vectors = Float[Array, "rows features"]
 
 
@@ -29,6 +32,43 @@ class Bias(Layer):
 
     def backward(self, params: Params, cache: None, dy: Values) -> tuple[Params, Values]:
         return {"b": sum_leading(dy)}, dy
+
+
+@dataclass(frozen=True)
+class Patches(Layer):
+    """Cuts images of this `size` into flattened patches, row by row. Both sizes are (height, width)."""
+
+    size: tuple[int, int]
+    patch: tuple[int, int]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (
+            any(np.shape(pair) != (2,) for pair in (self.size, self.patch))
+            or np.mod(self.size, self.patch).any()
+        ):
+            raise ValueError(f"Patches: expected (height, width) and a patch that divides it, got {self}")
+
+    def forward(self, params: Params, state: State, x: Images, ctx: Context) -> tuple[Sequences, State, Any]:
+        if x.ndim != 4 or x.shape[1:3] != self.size:
+            raise ShapeError(
+                f"expected images (rows, {self.size[0]}, {self.size[1]}, channels), got {x.shape}"
+            )
+        down, across = self._counts
+        tiles = masked(x, ctx.mask).reshape(x.shape[0], down, self.patch[0], across, -1).swapaxes(2, 3)
+        return tiles.reshape(x.shape[0], down * across, -1), state, ctx.mask
+
+    def backward(self, params: Params, cache: Any, dy: Sequences) -> tuple[Params, Images]:
+        tiles = dy.reshape(dy.shape[0], *self._counts, self.patch[0], -1).swapaxes(2, 3)
+        return {}, masked(tiles.reshape(dy.shape[0], *self.size, -1), cache)
+
+    def output_mask(self, mask: Any, x: Images, y: Sequences) -> None:
+        """Padding counts as zeros, as in `Flatten`."""
+        return None
+
+    @property
+    def _counts(self) -> tuple[int, int]:
+        return self.size[0] // self.patch[0], self.size[1] // self.patch[1]
 
 
 @dataclass(frozen=True)

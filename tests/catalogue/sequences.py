@@ -41,6 +41,7 @@ CASES = {
     "causal relative positions": Case(jn.RelativePositions(2, 4, 3, causal=True), x, mask),
     "low rank": Case(jn.LowRank(jn.Dense(3), 2, scale=1.5), x),
     "tanh gelu": Case(jn.GELU(approximate=True), x),
+    "patches": Case(jn.Patches((4, 6), (2, 2)), normal(3, 4, 6, 2)),
     "bias": Case(jn.Bias(), x),
     "class token": Case(jn.Sequential(jn.ClassToken(), jn.GlobalAveragePool()), x, mask),
     "first position": Case(jn.TakePosition(), x),

@@ -1,0 +1,1 @@
+"""Published transformers, in the files that `transformers` writes, as graphs of built-in layers."""
