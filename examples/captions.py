@@ -5,7 +5,7 @@ caption from a template. Held-out scenes are made of the test set's items.
 """
 
 import numpy as np
-from decoding import PAD, Vocabulary, greedy
+from decoding import END, PAD, START, Vocabulary
 from fashion_data import arguments, load
 from pictures import nearest_neighbour
 
@@ -61,11 +61,11 @@ model = jn.fit(
     net, inputs, ids[:, 1:], mask=mask, loss=jn.losses.cross_entropy, epochs=8, batch_size=64
 ).model
 
-guesses = greedy(lambda previous: model({"image": x_test, "previous": previous}), len(truth), LENGTH)
+guesses = jn.generate(model, x_test, start=START, end=END, max_new_tokens=LENGTH + 1)
 for guess, caption in zip(guesses[:5], truth, strict=False):
     print(*vocabulary.decode(guess), "|", *caption)
 score, baseline = (
     np.mean([vocabulary.decode(row) == caption for row, caption in zip(rows, truth, strict=True)])
-    for rows in (guesses, nearest_neighbour(x, ids, x_test))
+    for rows in (guesses, nearest_neighbour(x, ids[:, 1:], x_test))
 )
 print(f"held-out captions that are wholly right {score:.1%}; the nearest known scene's {baseline:.1%}")

@@ -20,13 +20,6 @@ class Vocabulary:
         return np.array(rows)
 
     def decode(self, row):
+        """The words of the ids that follow START."""
         row = [*row, END]
-        return [self.words[number] for number in row[1 : row.index(END)]]
-
-
-def greedy(next_logits, rows, length):
-    """The likeliest word, again and again. The decoder is causal, so one shape serves for every step."""
-    ids = np.full((rows, length + 2), START)
-    for position in range(length + 1):
-        ids[:, position + 1] = END + next_logits(ids[:, :-1])[:, position, END:].argmax(axis=1)
-    return ids
+        return [self.words[number] for number in row[: row.index(END)]]

@@ -4,6 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 
 import jaxnet as jn
@@ -38,9 +39,9 @@ baseline = -np.log2(
     (counts / counts.sum(axis=2, keepdims=True))[test[:, :-2], test[:, 1:-1], test[:, 2:]]
 ).mean()
 
-rng, written = np.random.default_rng(0), [*test[0, :CONTEXT]]
-for _ in range(300):  # the largest logit after Gumbel noise is a draw from the softmax
-    logits = model(np.array([written[-CONTEXT:]]))[0, -1]
-    written.append(np.argmax(logits / 0.7 + rng.gumbel(size=len(alphabet))))
-print(alphabet[written[CONTEXT:]].tobytes().decode(errors="replace"))
+written, half = test[:1, :CONTEXT], CONTEXT // 2
+for key in jax.random.split(jax.random.key(0), 10):  # each time from the last half of its context
+    more = jn.generate(model, written[:, -half:], max_new_tokens=half, temperature=0.7, key=key)
+    written = np.hstack([written, more])
+print(alphabet[written[0, CONTEXT:]].tobytes().decode(errors="replace"))
 print(f"bits for each held-out byte {score:.2f}; from counts of the two bytes before it {baseline:.2f}")

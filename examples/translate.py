@@ -4,40 +4,17 @@ It learns from the example sentences and phrases in Frank Richter's Ding diction
 few for a useful translator, but enough to see one begin to work.
 """
 
-import argparse
-import random
-import re
-from collections import Counter
-from pathlib import Path
-
-from decoding import PAD, UNKNOWN, Vocabulary, greedy
+import ding
+from decoding import END, PAD, START, UNKNOWN, Vocabulary
 
 import jaxnet as jn
 
-LENGTH, WIDTH = 10, 128
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("file", type=Path, help="the dictionary, /usr/share/trans/de-en in Debian's trans-de-en")
-parser.add_argument("--quick", action="store_true")
-options = parser.parse_args()
-if not options.file.is_file():
-    parser.error(f"there is no file {options.file}")
-
-
-def words(entry):
-    """Of its first wording, without remarks in brackets."""
-    return tuple(re.findall(r"\w+|[?!]", re.sub(r"[\[{(<].*?[\]})>]", "", entry).split(";")[0].lower()))
-
-
-pairs = {}
-for line in options.file.read_text(encoding="utf-8").splitlines():
-    german, _, english = line.partition("::")
-    for source, target in zip(map(words, german.split("|")), map(words, english.split("|")), strict=False):
-        if min(len(source), len(target)) >= 4 and max(len(source), len(target)) <= LENGTH:
-            pairs[source] = target
-sources = random.Random(0).sample([*pairs], len(pairs))
-held = min(500, len(pairs) // 5)
-german, english = Vocabulary(sources[held:], 8000), Vocabulary(map(pairs.get, sources[held:]), 4000)
-source, target = german.encode(sources, LENGTH), english.encode(map(pairs.get, sources), LENGTH)
+LENGTH, WIDTH = ding.LENGTH, 128
+options = ding.arguments(__doc__)
+phrases, held = ding.read(options.file)
+sources, targets = ([ding.words(pair[side]) for pair in phrases] for side in (0, 1))
+german, english = Vocabulary(sources[held:], 8000), Vocabulary(targets[held:], 4000)
+source, target = german.encode(sources, LENGTH), english.encode(targets, LENGTH)
 
 net = jn.Graph(
     [
@@ -66,23 +43,15 @@ model = jn.fit(
 ).model
 
 test = source[:held]
-guesses = greedy(
-    lambda ids: model({"source": test, "previous": ids}, mask={"source": test != PAD}), held, LENGTH
-)
+guesses = jn.generate(model, test, mask=test != PAD, start=START, end=END, max_new_tokens=LENGTH + 1)
 translations = [english.decode(row) for row in guesses]
-for original, translation in zip(sources[:5], translations, strict=False):
-    print(*original, "->", *translation, "|", *pairs[original])
+for original, translation, truth in zip(sources[:5], translations, targets, strict=False):
+    print(*original, "->", *translation, "|", *truth)
 
-
-def f1(translations):
-    """Of the words that translations share with the dictionary's."""
-    both = [(Counter(guess), Counter(pairs[s])) for guess, s in zip(translations, sources, strict=False)]
-    return 2 * sum((a & b).total() for a, b in both) / sum((a + b).total() for a, b in both)
-
-
-known = {sentence: {*sentence} for sentence in sources[held:]}
+known = {row: {*sources[row]} for row in range(held, len(sources))}
 nearest = [
-    max(known, key=lambda k, s=s: len(known[k].intersection(s)) / (len(k) + len(s))) for s in sources[:held]
+    max(known, key=lambda k, s=s: len(known[k].intersection(s)) / (len(sources[k]) + len(s)))
+    for s in sources[:held]
 ]
-score, baseline = f1(translations), f1(map(pairs.get, nearest))
-print(f"word F1 on {held} of {len(pairs):,} pairs {score:.2f}; the nearest known sentence's {baseline:.2f}")
+score, baseline = (ding.f1(found, targets[:held]) for found in (translations, [targets[k] for k in nearest]))
+print(f"word F1 on {held} of {len(phrases):,} pairs {score:.2f}; the nearest known sentence's {baseline:.2f}")

@@ -23,7 +23,7 @@ Heads = Float[Array, "rows heads positions size"]
 Weights = Float[Array, "rows heads queries keys"]
 Gradients = tuple[Heads, Heads, Heads, Weights | None]
 
-_MOST_KEPT = 512 * 512  # weights in one head
+_MOST_KEPT = 256 * 256  # weights in one head
 _BLOCK = 128  # queries
 _CAUSAL_SPANS = 4  # each reads the keys up to its own end only, which saves 3/8 of the work
 

@@ -6,6 +6,7 @@ import pydoc_data.topics
 import re
 import runpy
 import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from sklearn import datasets
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 DIGITS = datasets.load_digits()
+MANUAL = "".join(pydoc_data.topics.topics.values())
 PIXELS = np.uint8(DIGITS.images * 15)
 
 
@@ -75,18 +77,40 @@ def test_steering(run):
     assert found["score"] > 4 * found["straight"]
 
 
-def test_translate(run, tmp_path):
+@pytest.fixture
+def dictionary(tmp_path):
     numbers = {"eins": "one", "zwei": "two", "drei": "three", "vier": "four", "fünf": "five", "sechs": "six"}
     lines = (
         f"{' '.join(s)} {{m}} :: {' '.join(map(numbers.get, s))}"
         for s in itertools.product(numbers, repeat=4)
     )
     (tmp_path / "de-en").write_text("\n".join(lines), encoding="utf-8")
-    assert run("translate", tmp_path / "de-en", "--quick")["score"] > 0.7
+    return tmp_path / "de-en"
+
+
+def test_translate(run, dictionary):
+    assert run("translate", dictionary, "--quick")["score"] > 0.7
+
+
+def test_translate_t5(run, dictionary):
+    found = run("translate_t5", dictionary, "--quick")
+    assert found["score"] > max(0.7, found["baseline"])
+
+
+def test_classify_text(run, tmp_path):
+    for kind, text in ("python", MANUAL), ("licence", (EXAMPLES.parent / "LICENSE").read_text()):
+        (tmp_path / kind).write_text("\n%\n".join(textwrap.wrap(" ".join(text.split()), 80)[:120]), "utf-8")
+    assert run("classify_text", *tmp_path.iterdir())["score"] > 0.85
+
+
+def test_lora(run, tmp_path):
+    (tmp_path / "text").write_text(MANUAL[:100_000], encoding="utf-8")
+    found = run("lora", tmp_path / "text", "--quick", "--adapters", tmp_path / "adapters")
+    assert found["score"] < 0.95 * found["baseline"]
 
 
 def test_generate_text(run, tmp_path):
-    (tmp_path / "text").write_text("".join(pydoc_data.topics.topics.values())[:150_000], encoding="utf-8")
+    (tmp_path / "text").write_text(MANUAL[:150_000], encoding="utf-8")
     assert run("generate_text", tmp_path / "text", "--quick")["score"] < 3.8  # letter frequencies give 4.6
 
 

@@ -1,5 +1,11 @@
 """`pretrained` and `generate` against `transformers`: small random models, and published ones."""
 
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -173,3 +179,32 @@ def test_published_vit():
     photo = jax.image.resize(load_sample_image("flower.jpg")[:, 106:533] / 127.5 - 1, (224, 224, 3), "linear")
     peer = hf.ViTForImageClassification.from_pretrained(name)
     assert_same_on_images(jn.pretrained(name), peer, np.array(photo)[None])
+
+
+def test_the_manual(tmp_path, monkeypatch):
+    """Its code downloads models, so it is marked `py`, which the other pages' test passes over."""
+    page = (Path(__file__).parents[2] / "docs/pretrained.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)), {})
+
+
+LOAD = """
+import sys, jax, jaxnet as jn
+
+def megabytes(field):
+    return int(open("/proc/self/status").read().split(field)[1].split()[0]) / 1024
+
+load, _ = jn.pretrained, jax.numpy.ones(1) + 1
+before = megabytes("VmRSS:")
+size = sum(a.nbytes for a in jax.tree.leaves(load(sys.argv[1], revision="main"))) / 2**20
+assert "torch" not in sys.modules
+print((megabytes("VmHWM:") - before) / size)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_loading_offline_without_pytorch_in_little_memory(name):
+    jn.pretrained(name)
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    assert float(subprocess.check_output([sys.executable, "-c", LOAD, name], env=offline)) < 1.6
