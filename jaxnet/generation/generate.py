@@ -64,7 +64,7 @@ def generate(
         )
     known = unwrap(model.net)
     end = getattr(known, "end", ()) if end is None else end
-    ends = np.array([*end] if isinstance(end, Iterable) else [end], np.int32)
+    ends: Any = np.array([*end] if isinstance(end, Iterable) else [end], np.int32)
     search: Search = _sampling(ends, temperature, key, top_k, top_p)
     if beams > 1:
         if temperature or stream:

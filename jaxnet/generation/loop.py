@@ -22,8 +22,8 @@ Search = Sampling | BeamSearch
 class Prompts(NamedTuple):
     """The ids to continue, with all padding at the end, and the network's other inputs by name."""
 
-    ids: Integer[Array, "rows positions"]
-    lengths: Integer[Array, " rows"]
+    ids: Integer[Any, "rows positions"]
+    lengths: Integer[Any, " rows"]
     others: dict[str, Tree]
     masks: dict[str, Tree]
 
@@ -54,7 +54,7 @@ class Loop:
         stepper = Stepper(prompts.lengths, self.capacity)
         try:
             x, mask = self._inputs(Newest(prompts.ids), prompts.others), self._inputs(None, prompts.masks)
-            output, kept = stepper.output(self.net, *arrays, x, mask), stepper.kept
+            output, kept = stepper.output(self.net, arrays, x, mask), stepper.kept
         except CannotStep:
             kept = jnp.pad(prompts.ids, [(0, 0), (0, self.capacity - prompts.ids.shape[1])])
             output = self._from_scratch(arrays, prompts._replace(ids=kept))
@@ -73,7 +73,7 @@ class Loop:
             if isinstance(progress.kept, dict):
                 stepper = Stepper(lengths, self.capacity, progress.kept, fixed)
                 x = self._inputs(Newest(latest[:, None]), dict.fromkeys(prompts.others))
-                output, kept = stepper.output(self.net, *arrays, x, None), stepper.kept
+                output, kept = stepper.output(self.net, arrays, x, None), stepper.kept
             else:
                 kept = progress.kept.at[jnp.arange(len(latest)), lengths - 1].set(latest)
                 output = self._from_scratch(arrays, prompts._replace(ids=kept, lengths=lengths))
@@ -90,7 +90,7 @@ class Loop:
         """The output at the end of each text, from the whole network on the whole text."""
         real = jnp.arange(self.capacity)[None] < texts.lengths[:, None]
         ctx = Context(mask=self._inputs(real, texts.masks))
-        done = self.net.run(*arrays, self._inputs(texts.ids, texts.others), ctx)
+        done = self.net.run(arrays[0], arrays[1], self._inputs(texts.ids, texts.others), ctx)
         if getattr(done.y, "ndim", 0) != 3:
             return done.y
         real = jnp.ones(done.y.shape[:2], bool) if done.mask is None else done.mask

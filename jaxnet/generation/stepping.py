@@ -68,10 +68,10 @@ class Stepper:
         self.kept, self.fixed = dict(kept or {}), dict(fixed or {})
         self._ahead: set[str] = set()
 
-    def output(self, net: Layer, params: Params, state: State, x: Tree, mask: Tree) -> Array:
+    def output(self, net: Layer, arrays: tuple[Params, State], x: Tree, mask: Tree) -> Array:
         """The network's output at the end of each row. One part of `x` is `Newest`, and has no mask."""
         self._ahead = {path for path, layer in walk.layers(net) if type(layer) in _STEPS}
-        y, _ = self._run(net, params, state, x, Context(mask=mask))
+        y, _ = self._run(net, *arrays, x, Context(mask=mask))
         if not isinstance(y, Newest | _Summary):
             raise CannotStep
         return self._at_end(y).array[:, 0] if isinstance(y, Newest) else y.array
