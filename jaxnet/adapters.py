@@ -47,7 +47,7 @@ def lora(
     for place, size in sizes.items():
         key, layer = fold_name(jax.random.key(seed), place), LowRank(cast(Dense, adaptable[place]), *size)
         params = _updated(params, place, layer.new_adapter(key, _at(params, place)["w"]))
-    return Model(net, params, model.state)
+    return dataclasses.replace(model, net=net, params=params)
 
 
 def merge_lora(model: Model) -> Model:
@@ -62,7 +62,7 @@ def merge_lora(model: Model) -> Model:
             return dataclasses.replace(layer, adapters=())
         return layer.dense if isinstance(layer, LowRank) else layer
 
-    return Model(walk.rewrite(model.net, plain), params, model.state)
+    return dataclasses.replace(model, net=walk.rewrite(model.net, plain), params=params)
 
 
 def save_lora(path: FilePath, model: Model) -> None:
@@ -91,7 +91,7 @@ def load_lora(path: FilePath, model: Model) -> Model:
                 raise ShapeError(f"weights {(inputs, outputs)} cannot take {a.shape} times {b.shape}", place)
             sizes[place] = rank, float(entry["scale"])
             params = _updated(params, place, {name: jnp.asarray(entry[name]) for name in ADAPTER})
-    return Model(_with_adapters(model, sizes), params, model.state)
+    return dataclasses.replace(model, net=_with_adapters(model, sizes), params=params)
 
 
 def _dense_layers(model: Model) -> dict[str, Layer]:

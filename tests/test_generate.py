@@ -52,7 +52,7 @@ CACHED = {
     "transformer": chain(
         jn.LearnedPositions(8), jn.Remat(jn.blocks.transformer_encoder(8, 1, 2, 8, 0.1, True))
     ),
-    "modern": chain(jn.SinusoidalPositions(), GRAPHED),
+    "modern": chain(jn.Function(lambda x: 2 * jnp.tanh(x)), jn.SinusoidalPositions(), GRAPHED),
     "last output only": chain(jn.Recurrent(Leaky(8), return_sequences=True), jn.GRU(8), jn.Function(jnp.sin)),
 }
 UNCACHED = {
@@ -99,10 +99,30 @@ def test_greedy_tokens_are_those_of_each_row_alone(name):
 @pytest.mark.parametrize("name", CACHED | UNCACHED)
 def test_causal_networks_use_the_cache(name):
     model = model_of((CACHED | UNCACHED)[name], PROMPTS)
-    loop, prompts = prepare(model.net, PROMPTS, PROMPTS >= 0, None, None, NEW)
+    loop, prompts = prepare(model, PROMPTS, PROMPTS >= 0, None, None, NEW)
     search = Sampling(np.zeros(0, int), None, 0.0, None, None)
     progress, _ = jax.eval_shape(loop.begin, (model.params, model.state), prompts, search)
     assert isinstance(progress.kept, dict) == (name in CACHED)
+
+
+def own_attention(x):
+    return x + jax.nn.dot_product_attention(*[x[:, :, None]] * 3, is_causal=True)[:, :, 0]
+
+
+@pytest.mark.parametrize("unit", [own_attention, lambda x: x.mean(axis=1)], ids=["attention", "mean"])
+def test_units_that_know_nothing_of_padding(unit):
+    model, seen = model_of(chain(jn.Function(unit)), PROMPTS), []
+    tokens = jn.generate(model, PROMPTS[1:], mask=PROMPTS[1:] >= 0, max_new_tokens=NEW, stream=seen.append)
+    assert tokens.tolist() == np.stack(seen, 1).tolist() == [greedy(model, row) for row in PROMPTS[1:]]
+
+
+def test_a_changed_variable_takes_effect():
+    shift = 1
+    net = jn.Sequential(jn.Embedding(IDS, IDS), jn.Function(lambda x: jnp.roll(x, shift, -1)))
+    model = jn.Model(net, {"embedding_0": {"w": np.eye(IDS, dtype=np.float32)}}, {})
+    assert jn.generate(model, [[0]], max_new_tokens=3).tolist() == [[1, 2, 3]]
+    shift = 2
+    assert jn.generate(model, [[0]], max_new_tokens=3).tolist() == [[2, 4, 6]]
 
 
 def test_an_encoder_and_a_decoder():

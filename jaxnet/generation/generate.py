@@ -1,7 +1,6 @@
 """`generate`."""
 
 from collections.abc import Callable, Iterable
-from functools import lru_cache
 from typing import Any
 
 import jax
@@ -11,11 +10,10 @@ from jaxtyping import Integer, PRNGKeyArray
 from jaxnet.core import walk
 from jaxnet.core.errors import DataError, require_count
 from jaxnet.core.layer import unwrap
-from jaxnet.generation.loop import Loop, Progress, Search
+from jaxnet.generation.loop import Progress, Search
 from jaxnet.generation.prompts import prepare
 from jaxnet.generation.search import BeamSearch, Sampling
 from jaxnet.layers.normalization import LayerNorm, RMSNorm
-from jaxnet.runtime.device import compiled
 from jaxnet.runtime.model import Model
 
 
@@ -73,20 +71,17 @@ def generate(
             )
         search = BeamSearch(ends, max_new_tokens, float(length_penalty), beams)
     start = getattr(known, "start", None) if start is None else start
-    loop, prompts = prepare(model.net, x, mask, into, start, max_new_tokens)
+    loop, prompts = prepare(model, x, mask, into, start, max_new_tokens)
     prompts = jax.tree.map(lambda rows: np.repeat(rows, beams, axis=0), prompts)
 
-    (begin, advance), arrays = _programs(loop), jax.device_put((model.params, model.state))
-    progress, fixed = begin(arrays, prompts, search)
-    rest = jax.device_put(prompts._replace(ids=None))  # so one loop serves prompts of all widths
-    for until in range(1, max_new_tokens + 1) if stream else [max_new_tokens]:
-        if until > 1:
-            progress = advance(progress, arrays, rest, search, fixed, until)
+    stops, tokens = range(1, max_new_tokens + 1) if stream else [max_new_tokens], np.zeros(0, np.int32)
+    for progress in loop.run(model, prompts, search, stops):
+        tokens = _answers(progress, ends, max_new_tokens)
         if stream:
-            stream(_answers(progress, ends, until)[:, -1])
-            if np.all(np.array(progress.found.done)):
-                break
-    return _answers(progress, ends, max_new_tokens)
+            stream(tokens[:, int(progress.step) - 1])
+        if np.array(progress.found.done).all():
+            break
+    return tokens
 
 
 def _sampling(ends: Any, temperature: float, key: Any, top_k: int | None, top_p: float | None) -> Sampling:
@@ -103,11 +98,6 @@ def _sampling(ends: Any, temperature: float, key: Any, top_k: int | None, top_p:
     return Sampling(
         ends, key if temperature else None, float(temperature), None if top_p == 1 else top_p, top_k
     )
-
-
-@lru_cache(maxsize=32)
-def _programs(loop: Loop) -> tuple[Callable[..., Any], Callable[..., Progress]]:
-    return compiled(loop.begin), compiled(loop.advance, donate_argnums=0)
 
 
 def _answers(progress: Progress, ends: np.ndarray, length: int) -> Integer[np.ndarray, "rows length"]:

@@ -1,64 +1,58 @@
-"""What is known about a layer, for generation. Types count exactly, since a subclass may compute anything."""
+"""What generation can know about a network's layers."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from jaxnet.core.graph import Graph
+import jax
+
+from jaxnet.core import axes
+from jaxnet.core.arrays import spec
+from jaxnet.core.context import Context
+from jaxnet.core.graph import is_graph
 from jaxnet.core.layer import Layer, Params, State, unwrap
+from jaxnet.core.operations import Reach
 from jaxnet.core.paths import Tree
 from jaxnet.core.routing import as_tuple
-from jaxnet.layers import activations as a
-from jaxnet.layers.dense import Dense
-from jaxnet.layers.dropout import Dropout
-from jaxnet.layers.embedding import Embedding, Unembedding
-from jaxnet.layers.language_model import LanguageModel
-from jaxnet.layers.low_rank import LowRank
-from jaxnet.layers.merging import Add, Concatenate, InnerProduct, Multiply
-from jaxnet.layers.normalization import BatchNorm, LayerNorm, RMSNorm
 from jaxnet.layers.remat import Remat
-from jaxnet.layers.standardize import Standardize
-from jaxnet.layers.tokens import Bias
+from jaxnet.runtime.programs import remembered
 
-_EACH_POSITION = {Dense, LowRank, Bias, Embedding, Unembedding, Dropout, Add, Multiply, InnerProduct}
-_EACH_POSITION |= {BatchNorm, LayerNorm, RMSNorm, Standardize}
-_EACH_POSITION |= {a.GELU, a.LeakyReLU, a.PReLU, a.ReLU, a.Sigmoid, a.SiLU, a.Softmax, a.Tanh}
+_LENGTHS = 5, 7
 
 
-def unwrapped(layer: Any) -> Layer:
-    return unwrapped(layer.layer) if type(layer) is Remat else layer
+def without_remat(layer: Any) -> Layer:
+    return without_remat(layer.layer) if type(layer) is Remat else layer
 
 
-def is_graph(layer: Layer) -> bool:
-    return type(layer) in (Graph, LanguageModel)
+def treats_positions_alone(layer: Layer, params: Params, state: State, x: Tree, growing: list[bool]) -> bool:
+    """Whether each position of its output depends on that position alone, of the inputs that grow."""
+    return _treats_positions_alone((layer, tuple(growing)), *spec((params, state, x)))
 
 
-def is_pointwise(layer: Layer) -> bool:
-    """Whether it is a built-in layer that treats every position alike and alone, in evaluation."""
-    return type(layer) in _EACH_POSITION or layer == Concatenate()
+@remembered
+def _treats_positions_alone(code: Tree, params: Params, state: State, x: Tree) -> bool:
+    (layer, growing), (inputs, structure) = code, jax.tree.flatten(x)
 
+    def arguments(length: int) -> Tree:
+        sized = (
+            v.update(shape=(v.shape[0], length, *v.shape[2:])) if grows else v
+            for v, grows in zip(inputs, growing, strict=True)
+        )
+        return params, state, structure.unflatten(sized)
 
-def acts_on_each_position(layer: Layer, params: Params, state: State, x: Tree, moving: Tree) -> bool:
-    return is_pointwise(layer)
+    found = axes.follow(lambda p, s, x: layer.run(p, s, x, Context()).y, arguments, _LENGTHS)
+    return found is not None and all(outcome == (Reach.OWN, 1) for outcome in axes.outcomes(found))
 
 
 def downstream(net: Layer, inputs: set[str] | None) -> Iterator[Layer]:
     """The layers that depend on these inputs of a graph, or on any if None."""
     graph = unwrap(net)
-    if not isinstance(graph, Graph):
+    if not is_graph(graph):
         yield graph
         return
     reached = {*as_tuple(graph.inputs)} if inputs is None else {*inputs}
     for node in graph.nodes:
         if any(hits := [source in reached for source in node.sources]):
             reached.add(node.name)
-            names = (
-                as_tuple(getattr(unwrap(node.layer), "inputs", ()))
-                if isinstance(unwrap(node.layer), Graph)
-                else ()
-            )
-            own = (
-                {name for name, hit in zip(names, hits, strict=True) if hit}
-                if len(names) == len(hits)
-                else None
-            )
-            yield from downstream(node.layer, own)
+            names = as_tuple(inner.inputs) if is_graph(inner := unwrap(node.layer)) else ()
+            own = {name for name, hit in zip(names, hits, strict=False) if hit}
+            yield from downstream(node.layer, own if len(names) == len(hits) else None)

@@ -6,25 +6,25 @@ import jax
 import numpy as np
 
 from jaxnet.core import walk
-from jaxnet.core.errors import DataError, suggest
+from jaxnet.core.errors import DataError, ShapeError, suggest
 from jaxnet.core.graph import Graph
-from jaxnet.core.layer import Layer, unwrap
+from jaxnet.core.layer import Layer, Params, State, unwrap
 from jaxnet.core.paths import Tree
 from jaxnet.core.routing import as_tuple
-from jaxnet.generation.kinds import downstream, is_pointwise
+from jaxnet.generation.kinds import downstream
 from jaxnet.generation.loop import Loop, Prompts
-from jaxnet.generation.stepping import has_step
 from jaxnet.layers.positions import LearnedPositions
-from jaxnet.layers.recurrent import Bidirectional
 from jaxnet.runtime.inputs import as_arrays, checked_inputs, count_rows
+from jaxnet.runtime.model import Model
+from jaxnet.runtime.programs import remembered
 
 _LEAST_WIDTH, _LEAST_CAPACITY = 16, 64
 
 
 def prepare(
-    net: Layer, x: Any, mask: Any, into: str | None, start: int | None, max_new_tokens: int
+    model: Model, x: Any, mask: Any, into: str | None, start: int | None, max_new_tokens: int
 ) -> tuple[Loop, Prompts]:
-    graph, x = unwrap(net), as_arrays(x, "x")
+    net, graph, x = model.net, unwrap(model.net), as_arrays(x, "x")
     names = as_tuple(graph.inputs) if isinstance(graph, Graph) else ("x",)
     x, mask = _by_name(names, x), _by_name(names, mask)
     into = _continued(names, x, into)
@@ -47,9 +47,9 @@ def prepare(
         )
     capacity = int(min(_rounded(longest + max_new_tokens, _LEAST_CAPACITY), limit))
     ids = _widened(ids[:, :longest], 1 if started else min(_rounded(longest, _LEAST_WIDTH), capacity))
-    if len(x) == 1:
-        x, mask = _with_padded_source(net, into, x, mask)
-    return Loop(net, into if len(names) > 1 else None, capacity), Prompts(ids, lengths, x, mask)
+    prompts = Prompts(ids, lengths, x, mask)
+    loop = Loop(net, into if len(names) > 1 else None, capacity)
+    return loop, _with_padded_source(model, into, prompts) if len(x) == 1 else prompts
 
 
 def _by_name(names: tuple[str, ...], given: Any) -> dict[str, Tree]:
@@ -94,21 +94,28 @@ def _greatest_length(net: Layer, name: str) -> float:
     return min([*limits, getattr(unwrap(net), "max_length", None) or np.inf])
 
 
-def _with_padded_source(
-    net: Layer, into: str, x: dict[str, Tree], mask: dict[str, Tree]
-) -> tuple[Tree, Tree]:
-    """An encoder's ids in one of a few widths too, if every layer that they reach is known to allow it."""
-    ((name, ids),) = x.items()
-    embedded = any(walk.id_inputs(net, {name: name, into: None}))
-    allowed = all(
-        is_pointwise(layer) or has_step(layer) or type(layer) is Bidirectional
-        for layer in downstream(net, {name})
+def _with_padded_source(model: Model, into: str, prompts: Prompts) -> Prompts:
+    """An encoder's ids in one of a few widths too, if it takes them with padding, which changes nothing."""
+    ((name, ids),), mask = prompts.others.items(), *prompts.masks.values()
+    if getattr(ids, "ndim", 0) != 2 or ids.dtype.kind not in "iu" or ids.shape[1] == 1:
+        return prompts
+    width = int(
+        max(min(_rounded(ids.shape[1], _LEAST_WIDTH), _greatest_length(model.net, name)), ids.shape[1])
     )
-    if not (embedded and allowed and getattr(ids, "ndim", 0) == 2 and ids.shape[1] > 1):
-        return x, mask
-    width = int(max(min(_rounded(ids.shape[1], _LEAST_WIDTH), _greatest_length(net, name)), ids.shape[1]))
-    real = np.ones(ids.shape, bool) if mask[name] is None else mask[name]
-    return {name: _widened(ids, width)}, {name: _widened(real, width)}
+    real = np.ones(ids.shape, bool) if mask is None else mask
+    padded = prompts._replace(others={name: _widened(ids, width)}, masks={name: _widened(real, width)})
+    x, masks = padded.others | {into: prompts.ids}, padded.masks | {into: None}
+    embedded = any(walk.id_inputs(model.net, {name: name, into: None}))
+    return padded if embedded and _takes(model.net, model.params, model.state, x, masks) else prompts
+
+
+@remembered
+def _takes(net: Layer, params: Params, state: State, x: Tree, mask: Tree) -> bool:
+    try:
+        jax.eval_shape(net.apply, params, state, x, mask=mask)
+    except ShapeError:
+        return False
+    return True
 
 
 def _rounded(length: int, least: int) -> int:

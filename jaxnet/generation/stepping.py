@@ -13,11 +13,12 @@ from jaxtyping import Array, Integer
 
 from jaxnet.core import paths, walk
 from jaxnet.core.arrays import leading
-from jaxnet.core.graph import Graph
+from jaxnet.core.graph import Graph, is_graph
 from jaxnet.core.layer import Context, Layer, Params, State
+from jaxnet.core.padding import without_padding
 from jaxnet.core.paths import Tree
-from jaxnet.core.routing import pick, without_padding
-from jaxnet.generation.kinds import acts_on_each_position, is_graph, unwrapped
+from jaxnet.core.routing import pick
+from jaxnet.generation.kinds import treats_positions_alone, without_remat
 from jaxnet.layers.attending import Memory
 from jaxnet.layers.attention import Attention, Inputs
 from jaxnet.layers.positions import LearnedPositions, RelativePositions, SinusoidalPositions
@@ -77,7 +78,7 @@ class Stepper:
         return self._at_end(y).array[:, 0] if isinstance(y, Newest) else y.array
 
     def _run(self, layer: Any, params: Params, state: State, x: Tree, ctx: Context) -> tuple[Tree, Tree]:
-        layer, kinds = unwrapped(layer), {type(v) for v in jax.tree.leaves(x) if isinstance(v, _Moving)}
+        layer, kinds = without_remat(layer), {type(v) for v in jax.tree.leaves(x) if isinstance(v, _Moving)}
         if not kinds:
             if not self.first:
                 return None, None
@@ -91,7 +92,8 @@ class Stepper:
         if type(layer) in _STEPS:
             self._ahead.discard(ctx.path)
             return _STEPS[type(layer)](self, layer, params, x, ctx), None
-        if kinds != {Newest} or not acts_on_each_position(layer, params, state, _arrays(x), _is_newest(x)):
+        growing = [isinstance(v, Newest) for v in jax.tree.leaves(x)]
+        if kinds != {Newest} or not treats_positions_alone(layer, params, state, _arrays(x), growing):
             raise CannotStep
         if not self._ahead:  # so the head, often the largest layer, is spared the rest of the prompt
             x = jax.tree.map(self._at_end, x)
@@ -190,13 +192,5 @@ _STEPS: dict[type, Any] = {
 }
 
 
-def has_step(layer: Layer) -> bool:
-    return type(layer) in _STEPS
-
-
 def _arrays(x: Tree) -> Tree:
     return jax.tree.map(lambda v: v.array if isinstance(v, _Moving) else v, x)
-
-
-def _is_newest(x: Tree) -> Tree:
-    return jax.tree.map(lambda v: isinstance(v, Newest), x)

@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import Literal
 
+from jaxnet.core import traces
 from jaxnet.core.paths import Tree
 
 _INLINED = "jit", "closed_call", "custom_jvp_call", "custom_vjp_call"
@@ -22,7 +23,7 @@ def in_float64(function: Callable[[Tree], Tree]) -> Callable[[Tree], Tree]:
     """The function with every float widened. Derivatives must be taken inside it, to keep custom rules."""
 
     def widened(argument: Tree) -> Tree:
-        program, shapes = jax.make_jaxpr(function, return_shape=True)(argument)
+        program, shapes = traces.trace(function, argument)
         return jax.tree.structure(shapes).unflatten(_evaluate(program, *jax.tree.leaves(argument)))
 
     return widened
@@ -39,12 +40,13 @@ def _as_type(value: Any, dtype: Any) -> Any:
 
 
 def _evaluate(program: Any, *arguments: Any) -> list[Any]:
-    jaxpr = getattr(program, "jaxpr", program)
+    jaxpr = traces.body(program)
     known = dict(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
     known.update(zip(jaxpr.invars, arguments, strict=True))
 
     def read(variable: Any, widen: bool = True) -> Any:
-        value, dtype = variable.val if isinstance(variable, Literal) else known[variable], variable.aval.dtype
+        dtype = variable.aval.dtype
+        value = variable.val if isinstance(variable, Literal) else known[variable]
         return _as_type(value, _wide(dtype) if widen else dtype)
 
     for equation in jaxpr.eqns:
@@ -69,10 +71,10 @@ def _option(value: Any) -> Any:
         return _wide(value)
     if isinstance(value, jax.lax.DotAlgorithmPreset | jax.lax.DotAlgorithm):
         return None
-    if isinstance(value, ClosedJaxpr | Jaxpr):
-        inputs = [v.aval.update(dtype=_wide(v.aval.dtype)) for v in getattr(value, "jaxpr", value).invars]  # pyright: ignore
+    if traces.is_program(value):
+        inputs = [v.aval.update(dtype=_wide(v.aval.dtype)) for v in traces.body(value).invars]
         program = jax.make_jaxpr(partial(_evaluate, value))(*inputs)
-        return program if isinstance(value, ClosedJaxpr) else program.jaxpr
-    if isinstance(value, tuple) and any(isinstance(item, ClosedJaxpr) for item in value):
+        return program if hasattr(value, "consts") else program.jaxpr
+    if isinstance(value, tuple) and any(map(traces.is_program, value)):
         return getattr(type(value), "_make", tuple)(map(_option, value))  # the branches of a `cond`, say
     return value

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Integer
 
 from jaxnet.core.arrays import einsum, float_type, operand
-from jaxnet.core.layer import Context
+from jaxnet.core.axes import following
+from jaxnet.core.context import Context
 from jaxnet.core.paths import Tree
 from jaxnet.layers.dropout import Dropout
 from jaxnet.layers.fused_attention import fused_kernel
@@ -72,7 +73,7 @@ def attend(
     if causal:
         queries = queries._replace(last=jnp.arange(length)[None, None, :, None])
     cache = Attended(queries, memory, ctx)
-    if length <= _BLOCK or length * memory.k.shape[2] <= _MOST_KEPT:
+    if following.get() or length <= _BLOCK or length * memory.k.shape[2] <= _MOST_KEPT:
         mixed, kept = _forward(queries, memory, dropout, ctx)
         return mixed, cache._replace(kept=kept)
     if kernel := _kernel(cache, causal, dropout):
@@ -215,6 +216,7 @@ def _padded(x: Array, axis: int, size: int) -> Array:
 
 def _context(ctx: Context, first: Array) -> Context:
     """Each block drops weights of its own."""
-    key, *rest = ctx.tree_flatten()[0]
-    own = None if key is None else jax.random.fold_in(key, first)
-    return Context.tree_unflatten(ctx.tree_flatten()[1], (own, *rest))
+    if not ctx.train:
+        return ctx
+    (key, *rest), static = ctx.tree_flatten()
+    return Context.tree_unflatten(static, (None if key is None else jax.random.fold_in(key, first), *rest))
