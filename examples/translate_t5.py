@@ -1,4 +1,4 @@
-"""German to English with a pretrained T5, fine-tuned on a tenth of the phrases that `translate.py` learns."""
+"""German to English with Flan-T5, whose adapters learn from 640 of the phrases that `translate.py` learns."""
 
 import ding
 import numpy as np
@@ -6,10 +6,10 @@ from tokenizers import Tokenizer
 
 import jaxnet as jn
 
-NAME, TOKENS = "google/flan-t5-small", 24
 options = ding.arguments(__doc__)
+NAME, TOKENS = f"google/flan-t5-{'small' if options.quick else 'base'}", 24
 phrases, held = ding.read(options.file)
-held, taught = (32, 128) if options.quick else (held, 3500)
+held, taught = (32, 256) if options.quick else (held, 640)
 german, english = zip(*phrases[: held + taught], strict=True)
 
 tokenizer = Tokenizer.from_pretrained(NAME)
@@ -29,7 +29,8 @@ def translated(model):
 original, y = jn.pretrained(NAME), target[held:]
 x = {"source": source[held:], "previous": np.pad(y, [(0, 0), (1, 0)])[:, :-1]}
 mask = {"source": x["source"] > 0, "previous": y > 0}
-model = jn.fit(original, x, y, mask=mask, loss=jn.losses.cross_entropy, epochs=1, batch_size=16).model
+adapted, loss = jn.lora(original, ["*/query", "*/value", "*/output"]), jn.losses.cross_entropy
+model = jn.fit(adapted, x, y, mask=mask, loss=loss, trainable="*lora*", epochs=1, batch_size=8).model
 
 after, before = translated(model), translated(original)
 for row in range(5):

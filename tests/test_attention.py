@@ -88,6 +88,7 @@ def test_many_blocks(case, small_blocks):
     assert report.ok, report
 
 
+@pytest.mark.slow
 def test_blocks_drop_weights_of_their_own_and_the_same_in_both_passes(small_blocks):
     layer, x = jn.Attention(4, dropout=0.5), (np.ones_like(X), MEMORY)
     assert jn.check_gradients(layer, x).ok
@@ -95,6 +96,7 @@ def test_blocks_drop_weights_of_their_own_and_the_same_in_both_passes(small_bloc
     assert len(np.unique(np.round(y[0, :, 0], 5))) == 11
 
 
+@pytest.mark.slow
 def test_blocks_export(small_blocks, tmp_path):
     case = CASES["grouped and rotary"]
     jn.export_onnx(tmp_path / "model", model := trained(case), X[:1], mask=MASK[:1])
@@ -118,7 +120,7 @@ def traced_step(layer, length, backprop="manual", dtype=jnp.float32):
     return jax.jit(step).trace(params, {}, x, x.update(dtype=jnp.float32))
 
 
-@pytest.mark.parametrize("backprop", ["manual", "autodiff"])
+@pytest.mark.parametrize("backprop", ["manual", pytest.param("autodiff", marks=pytest.mark.slow)])
 def test_memory_grows_linearly(backprop):
     steps = (traced_step(jn.Attention(2, causal=True), length, backprop) for length in (4096, 16_384))
     short, long = (step.lower().compile().memory_analysis().temp_size_in_bytes for step in steps)

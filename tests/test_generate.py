@@ -89,7 +89,7 @@ def greedy(model, prompt, **others):
     return text[-NEW:]
 
 
-@pytest.mark.parametrize("name", CACHED | UNCACHED)
+@pytest.mark.parametrize("name", [*CACHED, *(pytest.param(n, marks=pytest.mark.slow) for n in UNCACHED)])
 def test_greedy_tokens_are_those_of_each_row_alone(name):
     model = model_of((CACHED | UNCACHED)[name], PROMPTS)
     tokens = jn.generate(model, PROMPTS, mask=PROMPTS >= 0, max_new_tokens=NEW)
@@ -110,6 +110,7 @@ def own_attention(x):
 
 
 @pytest.mark.parametrize("unit", [own_attention, lambda x: x.mean(axis=1)], ids=["attention", "mean"])
+@pytest.mark.slow
 def test_units_that_know_nothing_of_padding(unit):
     model, seen = model_of(chain(jn.Function(unit)), PROMPTS), []
     tokens = jn.generate(model, PROMPTS[1:], mask=PROMPTS[1:] >= 0, max_new_tokens=NEW, stream=seen.append)
@@ -125,6 +126,7 @@ def test_a_changed_variable_takes_effect():
     assert jn.generate(model, [[0]], max_new_tokens=3).tolist() == [[2, 4, 6]]
 
 
+@pytest.mark.slow
 def test_an_encoder_and_a_decoder():
     model = model_of(TRANSLATOR, {"source": SOURCES, "previous": PROMPTS})
     tokens = jn.generate(model, SOURCES, mask=SOURCES >= 0, start=2, max_new_tokens=NEW)
