@@ -24,15 +24,27 @@ def _separator(text: str) -> str:
     return text
 
 
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(
+            f"{name} is no encoding of text. Try utf-8, cp1252 or mac-roman"
+        ) from None
+    return name
+
+
 def _add_file(command: argparse.ArgumentParser) -> None:
-    command.add_argument("file", help="CSV, TSV or Parquet; - for standard input")
+    command.add_argument("file", help="CSV, TSV, xlsx or Parquet, perhaps gzipped; - for standard input")
     add = command.add_argument_group("reading the file, where the guess fails").add_argument
     add("--separator", type=_separator, metavar="CHARACTER")
     add("--header-line", type=_within(int, 1, 10**6), metavar="N")
+    add("--no-header", action="store_true", help="the columns have no names, and are called 1, 2, 3...")
+    add("--sheet", metavar="NAME", help="of a workbook; by default the first")
     add("--decimal", choices=["point", "comma"])
     add("--dates", choices=["day-first", "month-first"])
-    add("--encoding", metavar="NAME")
-    add("--missing", action="append", metavar="TEXT", help="what marks a gap, in place of NA, ? and the like")
+    add("--encoding", type=_encoding, metavar="NAME")
+    add("--missing", action="append", metavar="TEXT", help="what marks a gap, such as -999")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -46,23 +58,37 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
         if name != "train":
             sub.add_argument("model", help="a model file")
+        if name in ("train", "evaluate"):
+            sub.add_argument("--importance", action="store_true", help="show how much each column matters")
         if name != "inspect":
             _add_file(sub)
         return sub
 
-    add = command("train", "train a model, and score it on rows that it has not seen").add_argument
+    train = command("train", "score a model on rows that it has not seen, then train it on all")
+    add = train.add_argument
     add("--target", action="append", required=True, metavar="COLUMN", help="what to predict; may be repeated")
     add("--out", required=True, metavar="FILE", help="where to write the model")
     add("--task", choices=["classification", "regression"], help="by default it follows from the target")
-    for kind in "number", "category", "date", "ignore":
-        about = "leave this column out" if kind == "ignore" else f"read this column as a {kind}"
+    for kind in "number", "category", "date", "text", "ignore":
+        about = "leave this column out" if kind == "ignore" else f"read this column's cells as {kind}"
         add(f"--{kind}", action="append", default=[], metavar="COLUMN", help=about)
     add("--test", type=_within(float, 0, 1), default=0.2, metavar="SHARE", help="of rows to score on (0.2)")
+    split = train.add_mutually_exclusive_group().add_argument
+    split("--split", choices=["auto", "random"], default="auto", help="random treats all rows as independent")
+    split("--group", metavar="COLUMN", help="hold rows with the same value out together")
+    split("--time", metavar="COLUMN", help="score on the rows that are latest by this column")
+    add(
+        "--class-weight",
+        action="append",
+        metavar="balanced|LABEL=WEIGHT",
+        help="make some classes count more",
+    )
     add("--epochs", type=_within(int, 1, 10**6), metavar="N", help="by default it follows from the rows")
     add("--seed", type=_within(int, 0, 2**32), default=0, metavar="N")
     add("--report", metavar="FILE", help="write an HTML page about the training")
     add = command("predict", "print a prediction for each row, as CSV").add_argument
-    add("--uncertainty", action="store_true", help="add each class's probability, or a standard deviation")
+    add("--uncertainty", action="store_true", help="add each class's probability, or a 90%% interval")
+    add("--keep", action="append", default=[], metavar="COLUMN", help="copy this column, such as an id")
     command("evaluate", "score a model on a file that has its target")
     command("inspect", "describe a model file")
     return parser
@@ -73,7 +99,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         from jaxnet.core.extras import require_extra
 
-        require_extra("tables", "the command line", "charset_normalizer", "narwhals", "pyarrow", "sklearn")
+        require_extra(
+            "tables", "the command line", "charset_normalizer", "narwhals", "openpyxl", "pyarrow", "sklearn"
+        )
         from jaxnet_cli import commands
 
         getattr(commands, args.command)(args)

@@ -13,15 +13,18 @@ import jaxnet as jn
 from jaxnet.core.extras import require_extra
 from jaxnet.io.archive import Archive
 from jaxnet.io.model_file import read_model
-from jaxnet.tables.columns import encode, learn_columns
-from jaxnet.tables.frames import Frame, target_columns
-from jaxnet.tables.predictor import Predictor, Schema, learn
-from jaxnet.tables.targets import Amounts, Classes
-from jaxnet.training.data.splitting import hold_out
-from jaxnet_cli import reading, scoring
-from jaxnet_cli.files.sheet import listed, shown
-from jaxnet_cli.output import show, write_csv
-from jaxnet_cli.reading import Table, say
+from jaxnet.tables import scoring
+from jaxnet.tables.columns import encode, learn_columns, positions
+from jaxnet.tables.learning import Learned, learn
+from jaxnet.tables.predictor import Predictor, Schema
+from jaxnet.tables.reading.spelling import as_text, listed, shown
+from jaxnet.tables.reading.table import Table
+from jaxnet.tables.recipe import Settings, seed_from
+from jaxnet.tables.splits import choose_split
+from jaxnet.tables.targets import Classes, numbers_of, weights_of_classes
+from jaxnet_cli import reading
+from jaxnet_cli.output import say, show, write_csv
+from jaxnet_cli.scores import as_lines
 
 _FEWEST_ROWS = 10
 _REPORTED_ROWS = 10_000
@@ -29,29 +32,42 @@ _REPORTED_ROWS = 10_000
 
 def train(args: Namespace) -> None:
     _check_outputs(args)
-    table, kinds, classes, decimal_comma = reading.for_training(args)
-    training, test = _split(table, classes, args.test)
-    frame, weights = Frame(training.x), np.ones(len(training.x))
+    table, classes, time, notation, layout = reading.for_training(args)
+    _check_targets(table, classes)
+    table = table._replace(weights=_class_weights(args.class_weight, table, classes))
     task, other = ("classification", "regression") if classes else ("regression", "classification")
-    say(f"task: {task} of {listed(table.y.column_names)} (--task {other} changes that)")
-    columns = learn_columns(frame, weights, kinds)
-    say("\n".join(f"  {shown(column.name)}: {column}" for column in columns))
+    say(f"task: {task} of {listed(table.y)} (--task {other} changes that)")
+    columns, units = learn_columns(table), {name: f", in {shown(unit)}" for name, unit in notation.units}
+    say("\n".join(f"  {shown(column.name)}: {column}{units.get(column.name, '')}" for column in columns))
     if all(column.kind == "ignore" for column in columns):
         raise jn.DataError("no column is left to predict from")
-    say(f"training on {frame.rows:,} rows")
-    options = {"epochs": args.epochs, "seed": args.seed, "progress": True}
-    y = target_columns(training.y)
-    predictor, runs = learn(frame, y, weights, columns, Classes if classes else Amounts, **options)
-    schema = replace(predictor.schema, missing=args.missing, decimal_comma=decimal_comma)
-    Predictor(schema, predictor.ensemble).save(args.out)
+    split = choose_split(table, columns, args.split, time)
+    say(f"split: {split.description} (--split random, --group or --time changes that)")
+    settings = Settings(epochs=args.epochs, seed=seed_from(args.seed), progress=True)
+
+    training, test, found = table, table.take(slice(0)), {"scores": {}}
+    rehearsal = None
+    if args.test:
+        rows, held = split.hold_out(args.test, next(iter(table.y.values())) if classes else None)
+        training, test = table.take(rows), table.take(held)
+        say(f"training on {training.rows:,} rows, to score the other {test.rows:,}")
+        rehearsal = learn(training, classes, settings, split.take(rows))
+        found = _scores(args, rehearsal.predictor, test, training)
+    say(f"training on all {table.rows:,} rows")
+    final = learn(table, classes, settings, split)
+    schema = replace(final.predictor.schema, named=not args.no_header, notation=notation, layout=layout)
+    Predictor(schema, final.predictor.ensemble).save(args.out)
     say(f"wrote {args.out}")
-    scores = scoring.scores(predictor, test, training.y) if test else {}
-    facts = _facts(predictor.schema) | {"training_rows": frame.rows, "test_rows": len(table.x) - frame.rows}
-    show(
-        args.json, facts | {"scores": scores}, scoring.as_lines(scores, f"{facts['test_rows']:,} unseen rows")
-    )
+    if args.importance and not rehearsal:
+        say("--importance needs unseen rows: leave out --test 0, or use it with evaluate")
+    facts = _facts(schema) | {
+        "split": split.description,
+        "training_rows": training.rows,
+        "test_rows": test.rows,
+    }
+    show(args.json, facts | found, as_lines(found, f"{test.rows:,} unseen rows"))
     if args.report:
-        _report(args.report, runs.best, predictor.schema, test or training)
+        _report(args.report, rehearsal or final, test if rehearsal else table)
         say(f"wrote {args.report}")
 
 
@@ -73,45 +89,74 @@ def _check_outputs(args: Namespace) -> None:
         taken["the model"] = path
 
 
-def _split(table: Table, classes: bool, share: float) -> tuple[Table, Table | None]:
-    values, labels = np.unique(table.y.column(0).to_numpy(), return_inverse=True)
-    if len(labels) < _FEWEST_ROWS:
-        raise jn.DataError(f"{len(labels)} rows are too few to learn from: it takes {_FEWEST_ROWS}")
-    if len(values) == 1 or (classes and len(values) == len(labels)):
-        problem = "the same value" if len(values) == 1 else "another class"
-        raise jn.DataError(f"the target {shown(table.y.column_names[0])} has {problem} in every row")
-    if not share:
-        return table, None
-    kept, held = hold_out(len(labels), share, labels if classes else None)
-    return table.take(kept), table.take(held)
+def _check_targets(table: Table, classes: bool) -> None:
+    if table.rows < _FEWEST_ROWS:
+        raise jn.DataError(f"{table.rows} rows are too few to learn from: it takes {_FEWEST_ROWS}")
+    for name, values in table.y.items():
+        if (distinct := len(np.unique(values))) == 1 or (classes and distinct == table.rows):
+            problem = "the same value" if distinct == 1 else "another class"
+            raise jn.DataError(f"the target {shown(name)} has {problem} in every row")
 
 
-def _report(path: str, run: jn.Run, schema: Schema, table: Table) -> None:
-    targets, table = (
-        schema.targets,
-        table.take(np.arange(0, len(table.x), len(table.x) // _REPORTED_ROWS + 1)),
-    )
-    y, known = targets.encode(target_columns(table.y))
-    x = encode(schema.columns, Frame(table.x.filter(known)))
-    names = targets.labels[0] if isinstance(targets, Classes) else None
+def _class_weights(given: list[str] | None, table: Table, classes: bool) -> np.ndarray:
+    if not given:
+        return table.weights
+    if not classes:
+        raise ValueError("--class-weight needs classes, and this is a regression. Add --task classification")
+    try:
+        pairs = (one.rpartition("=") for one in given)
+        wanted = "balanced" if given == ["balanced"] else {label: float(weight) for label, _, weight in pairs}
+    except ValueError:
+        raise ValueError("--class-weight takes either balanced, or LABEL=WEIGHT for each class") from None
+    return weights_of_classes({name: y.astype(str) for name, y in table.y.items()}, wanted, table.weights)
+
+
+def _scores(
+    args: Namespace, predictor: Predictor, test: Table, training: Table | None = None
+) -> dict[str, Any]:
+    if isinstance(targets := predictor.schema.targets, Classes):
+        for true, labels in zip(test.y.values(), targets.arrays, strict=True):
+            if unseen := sorted({*true[numbers_of(true, labels) < 0]}):
+                say(f"these classes were not trained on, and count as mistakes: {listed(unseen)}")
+    found = {"scores": scoring.scores(predictor, test, training)}
+    return found | ({"importance": scoring.importance(predictor, test)} if args.importance else {})
+
+
+def _report(path: str, learned: Learned, table: Table) -> None:
+    table, schema = table.take(slice(None, None, table.rows // _REPORTED_ROWS + 1)), learned.predictor.schema
+    targets, names = schema.targets, None
+    if isinstance(targets, Classes):
+        table = table.take((targets.encode(table.y).reshape(table.rows, -1) >= 0).all(axis=1))
+        x, y, names = encode(schema.columns, table), targets.encode(table.y), targets.labels[0]
+    else:
+        x = encode(schema.columns, table)
+        y = targets.encode(table.y, targets.baseline(x, positions(schema.columns, table)))
     title = f"{', '.join(targets.names)}: the ensemble's best member"
-    jn.report(run, path, x, y[known], loss=targets.loss, classes=names, title=title)
+    jn.report(learned.runs.best, path, x, y, loss=targets.loss, classes=names, title=title)
 
 
 def predict(args: Namespace) -> None:
     predictor = Predictor.read(Archive(args.model))
-    targets = predictor.schema.targets
-    frame, columns = Frame(reading.for_model(args, predictor.schema, with_targets=False).x), {}
+    table, sheet = reading.for_model(args, predictor.schema, with_targets=False)
+    targets, columns = predictor.schema.targets, {}
     if isinstance(targets, Classes):
         for name, labels, scores in zip(
-            targets.names, targets.arrays, predictor.log_probabilities(frame), strict=True
+            targets.names, targets.arrays, predictor.log_probabilities(table), strict=True
         ):
-            columns[name] = labels[scores.argmax(axis=1)].tolist()
+            best = labels[scores.argmax(axis=1)]
+            columns[name] = best.tolist() if labels.dtype.kind in "biuf" else [*map(as_text, best)]
             for label, score in zip(labels, scores.T, strict=True) if args.uncertainty else ():
                 columns[f"P({name}={label})"] = np.exp(score).round(6).tolist()
     else:
-        for name, mean, std in zip(targets.names, *map(np.transpose, predictor.amounts(frame)), strict=True):
-            columns |= {name: mean.tolist()} | ({f"std({name})": std.tolist()} if args.uncertainty else {})
+        for name, mean, *more in zip(
+            targets.names, *map(np.transpose, predictor.amounts(table)), strict=True
+        ):
+            columns[name] = mean.tolist()
+            for what, values in zip(("std", "low", "high"), more, strict=True) if args.uncertainty else ():
+                columns[f"{what}({name})"] = values.tolist()
+    # The target may be kept too, to compare it with its prediction.
+    names = {f"given({name})" if name in columns else name: name for name in sheet.find(args.keep)}
+    columns = {title: sheet.columns[name].to_pylist() for title, name in names.items()} | columns
     if args.json:
         show(True, columns, ())
     else:
@@ -120,9 +165,9 @@ def predict(args: Namespace) -> None:
 
 def evaluate(args: Namespace) -> None:
     predictor = Predictor.read(Archive(args.model))
-    table = reading.for_model(args, predictor.schema, with_targets=True)
-    scores, rows = scoring.scores(predictor, table, table.y), len(table.x)
-    show(args.json, {"rows": rows, "scores": scores}, scoring.as_lines(scores, f"{rows:,} rows"))
+    table, _ = reading.for_model(args, predictor.schema, with_targets=True)
+    found = _scores(args, predictor, table)
+    show(args.json, {"rows": table.rows} | found, as_lines(found, f"{table.rows:,} rows"))
 
 
 def inspect(args: Namespace) -> None:

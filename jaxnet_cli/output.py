@@ -1,4 +1,4 @@
-"""What goes to standard output."""
+"""Results for standard output, and messages for standard error."""
 
 import csv
 import json
@@ -11,8 +11,12 @@ _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
 
+def say(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
 def show(as_json: bool, facts: dict[str, Any], lines: Iterable[str]) -> None:
-    for line in [json.dumps(facts)] if as_json else lines:
+    for line in [json.dumps(facts, default=str)] if as_json else lines:
         print(line)
 
 

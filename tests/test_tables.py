@@ -1,5 +1,6 @@
 import datetime
 import pickle
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,16 @@ import pytest
 from helpers import assert_close
 
 import jaxnet as jn
+from jaxnet.io import archive
 from jaxnet.sklearn import NetClassifier, NetRegressor, load
 from jaxnet.tables import recipe
 from jaxnet.tables.columns import encode, learn_columns
-from jaxnet.tables.frames import Frame, target_columns
-from jaxnet.tables.targets import Classes
+from jaxnet.tables.reading.frames import Frame, columns_of
+from jaxnet.tables.reading.reader import Notation, Wanted, inputs_of, read
+from jaxnet.tables.reading.table import Table
+from jaxnet.tables.splits import choose_split
+from jaxnet.tables.targets import Classes, labels_of
+from jaxnet.tables.thresholds import with_thresholds
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -39,10 +45,24 @@ def shop(rows=600, seed=0):
     return frame, np.where(gap, 2, size) + colour + 2 * (city % 2) + 2 * (day % 7 > 4) + 2 * member
 
 
-def encoded(table, **kinds):
-    frame = Frame(table)
-    columns = learn_columns(frame, np.ones(frame.rows), kinds)
-    return columns, encode(columns, frame)
+def table_of(cells, kinds=None, columns=None):
+    """As it is read for training, or for a model with these columns."""
+    frame, told = Frame(cells), Notation()
+    if columns:
+        values, _ = read([Wanted(frame[column.name], column.kind) for column in columns], told, told)
+    else:
+        values, _ = read(inputs_of(frame, [*frame], kinds or {}, told), told)
+    names = [column.name for column in columns] if columns else frame
+    return Table(dict(zip(names, values, strict=True)), {}, np.ones(frame.rows))
+
+
+def encoded(cells, **kinds):
+    columns = learn_columns(table := table_of(cells, kinds))
+    return columns, encode(columns, table)
+
+
+def encoded_for(columns, cells):
+    return encode(columns, table_of(cells, columns=columns))
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +118,33 @@ def test_a_format_1_estimator_opens_and_predicts_the_same():
     assert_close(model.predict_proba(x), x[[*model.classes_]].to_numpy())
 
 
+def test_a_format_1_regressor_keeps_its_ways_with_odd_rows():
+    model, x = (
+        load(FIXTURES / "regressor.safetensors"),
+        pd.read_csv(FIXTURES / "regressor.csv", na_filter=False),
+    )
+    assert_close(model.predict(x, return_std=True), (x["mean"].to_numpy(), x["std"].to_numpy()))
+
+
+def test_prediction_counts_unfamiliar_rows(regressor, caplog):
+    x = shop()[0][:6]
+    regressor.predict(x.assign(city=x["city"].str.upper()))
+    assert not caplog.text
+    regressor.predict(x.assign(colour=["blue", "blue", "RED", None, "red", "red"], size=[1e9] * 5 + [0]))
+    assert caplog.messages == [
+        "rows with new or rare categories: 2 of 6, in 'colour'",
+        "rows with values outside the training range: 1 of 6, in 'size'",
+    ]
+
+
+def test_importance_follows_the_share_of_each_column(regressor):
+    x, y = shop(seed=1)
+    found = regressor.importance(x, np.c_[1e9 + y, -y])
+    assert {*found} == {"size", "colour", "city", "day", "member"}
+    assert next(iter(found)) == "size"
+    assert min(found.values()) > 0.3
+
+
 def test_the_frame_library_makes_no_difference():
     x = shop(200)[0]
     columns, expected = encoded(x)
@@ -112,7 +159,7 @@ def test_the_frame_library_makes_no_difference():
 def test_integer_categories_keep_their_meaning_beside_a_gap():
     columns, x = encoded(pd.DataFrame({"code": pd.Categorical([2**60, 2**60 + 1, 7, 7])}))
     assert_close(x["flags"], [[0, 1, 0], [0, 0, 1], [1, 0, 0], [1, 0, 0]], 0)
-    later = encode(columns, Frame(pd.DataFrame({"code": [7, np.nan, 8]})))
+    later = encoded_for(columns, pd.DataFrame({"code": [7, np.nan, 8]}))
     assert_close(later["flags"], [[1, 0, 0], [0, 0, 0], [0, 0, 0]], 0)
 
 
@@ -125,6 +172,7 @@ DAYS = pd.to_datetime(["2024-01-01", "2024-02-01", "2024-03-05"])
         (DAYS.as_unit("ns"), DAYS.date, "category"),
         (np.float32([0.1, 0.2, 0.3]), [0.1, 0.2, 0.3], "category"),
         (["01234", "TRUE", None], ["1234", True, "N/A"], "category"),
+        (["North", "São Paulo", "x y"], ["NORTH", "sa\u0303o paulo", " X  y"], "category"),
         (DAYS, ["2024-01-01T00:00:00Z", "2024-02-01 01:00:00+01:00", "2024-03-05"], None),
         ([1.5, np.nan, 2], ["1.5", "", " 2"], None),
         (DAYS - DAYS[0], pd.Series(DAYS - DAYS[0], dtype=object), None),
@@ -132,7 +180,7 @@ DAYS = pd.to_datetime(["2024-01-01", "2024-02-01", "2024-03-05"])
 )
 def test_another_spelling_or_dtype_gives_the_same_inputs(first, later, kind):
     columns, expected = encoded(pd.DataFrame({"a": first}), **{"a": kind} if kind else {})
-    assert_close(encode(columns, Frame(pd.DataFrame({"a": later}))), expected, 0)
+    assert_close(encoded_for(columns, pd.DataFrame({"a": later})), expected, 0)
     assert kind or encoded(pd.DataFrame({"a": later}))[0] == columns
 
 
@@ -140,44 +188,57 @@ def test_names_need_not_be_text():
     x = pd.DataFrame({2020: [1.0, 2, 4], "b": [5.0, 3, 1], 2021: [datetime.time(h) for h in (1, 2, 2)]})
     columns, expected = encoded(x)
     assert Frame(x).named
-    assert_close(encode(columns, Frame(x.iloc[:, ::-1])), expected, 0)
+    assert_close(encoded_for(columns, x.iloc[:, ::-1]), expected, 0)
 
 
-def test_labels_of_any_type():
-    for y, labels in [
-        (pd.Series([2, 1, 2], dtype=object), (1, 2)),
-        (pd.Series(pd.cut([1, 3, 3], [0, 2, 4])), ("(0, 2]", "(2, 4]")),
-        (pd.Series(DAYS.date), ("2024-01-01", "2024-02-01", "2024-03-05")),
-    ]:
-        classes = Classes.learn(target_columns(y), np.ones(3))
-        assert classes.labels == (labels,)
-        assert classes.encode(target_columns(y))[1].all()
+@pytest.mark.parametrize(
+    "labels",
+    [
+        [1, 2],
+        [*DAYS.date],
+        DAYS.to_numpy(),
+        [Decimal("1.5"), Decimal("2.25")],
+        [datetime.time(7), datetime.time(8)],
+    ],
+    ids=lambda labels: type(labels[0]).__name__,
+)
+def test_labels_keep_their_type(labels, tmp_path):
+    series = pd.Series(labels[::-1], dtype=object if isinstance(labels, list) else None)
+    y = {"y": labels_of(columns_of(series)[0])}
+    archive.write(tmp_path / "file", classes=Classes.learn(y))
+    classes = archive.Archive(tmp_path / "file")["classes"]
+    assert [*classes.arrays[0]] == [*labels]
+    assert classes.encode(y).tolist() == [*range(len(labels))][::-1]
+
+
+def test_other_labels_become_text():
+    assert labels_of(columns_of(pd.Series(pd.cut([1, 3], [0, 2, 4])))[0]).tolist() == ["(0, 2]", "(2, 4]"]
+
+
+def test_free_text_becomes_its_words():
+    reviews = [f"Order {n} was {['GREAT', 'awful', 'late'][n % 3]}, all told" for n in range(30)]
+    (column,), _ = encoded(pd.DataFrame({"review": reviews}))
+    assert column.words == ("awful", "great", "late")
+    later = encoded_for((column,), pd.DataFrame({"review": ["Great but late!", None]}))
+    assert later["flags"].tolist() == [[0, 1, 1], [0, 0, 0]]
+
+
+def test_thresholds_are_found_where_the_target_jumps_and_not_in_noise():
+    rng = np.random.default_rng(0)
+    x, noise = (
+        pd.DataFrame({"a": 1e9 + rng.integers(50, size=500), "b": rng.random(500)}),
+        rng.normal(size=500),
+    )
+    for y, expected in (noise + 4 * (x["a"] > 1e9 + 17), (1e9 + 17.5,)), (noise, ()):
+        columns = learn_columns(table := table_of(x)._replace(y={"y": np.asarray(y)}))
+        a, b = with_thresholds(columns, table, False, choose_split(table, columns))
+        assert (a.thresholds, b.thresholds) == (expected, ())
 
 
 def test_many_categories_stay_few():
     codes = np.random.default_rng(0).integers(20_000, size=50_000)
     (column,), x = encoded(pl.DataFrame({"code": codes}), code="category")
     assert (len(column.levels), x["ids"].shape, x["ids"].max()) == (2000, (50_000, 1), 2000)
-
-
-@pytest.mark.parametrize(
-    ("cells", "message"),
-    [
-        (
-            [*map(str, np.arange(20) / 7), "1..5"],
-            r"column 'a', row 20, holds '1\.\.5', which is not a number",
-        ),
-        ([*range(20), "l4"], "row 20, holds 'l4'"),
-        ([1.0, np.nan, np.inf], "row 2, holds 'inf', which is not a finite number"),
-        (
-            [*(datetime.date(2020, 1, d) for d in range(1, 21)), "soon"],
-            "row 20, holds 'soon', which is not a date",
-        ),
-    ],
-)
-def test_a_bad_cell_is_named(cells, message):
-    with pytest.raises(jn.DataError, match=message):
-        encoded(pd.DataFrame({"a": cells}))
 
 
 def test_bad_targets_and_kinds():
@@ -188,6 +249,10 @@ def test_bad_targets_and_kinds():
         (NetClassifier(), ["a", "b", np.nan], "missing or NaN in row 2"),
         (NetRegressor(), [1, 2], "X has 3, y has 2"),
         (NetRegressor(kinds={"sise": "ignore"}), [1, 2, 3], "Did you mean 'size'"),
+        (NetRegressor(time="sise"), [1, 2, 3], "Did you mean 'size'"),
+        (NetRegressor(decimal=","), [1, 2, 3], "decimal must be 'point' or 'comma'"),
+        (NetRegressor(split="random", time="size"), [1, 2, 3], "just one of"),
+        (NetClassifier(class_weight={"c": 2}), ["a", "b", "a"], "the classes are 'a', 'b'"),
     ]:
         with pytest.raises(ValueError, match=message):
             model.fit(x, y)
@@ -198,9 +263,61 @@ def test_probabilities_are_calibrated_and_follow_the_weights():
     x = rng.normal(size=(3000, 2))
     odds = np.exp(2 * x[:, 0])
     y = np.where(rng.random(3000) < odds / (1 + odds), "yes", "no")
-    model = NetClassifier(jn.blocks.mlp([16, 16]), members=2, epochs=30, random_state=0)
-    yes = model.fit(x, y, sample_weight=np.where(y == "yes", 3, 1)).predict_proba(x)[:, 1]
+    model = NetClassifier(
+        jn.blocks.mlp([16, 16]), class_weight={"no": 2}, members=2, epochs=30, random_state=0
+    )
+    yes = model.fit(x, y, sample_weight=np.where(y == "yes", 6, 1)).predict_proba(x)[:, 1]
     assert np.abs(yes - 3 * odds / (1 + 3 * odds)).mean() < 0.04
+
+
+def test_intervals_follow_the_noise_and_skew_of_each_row():
+    def draw(rows):
+        x = pd.DataFrame({"size": rng.uniform(0, 2, rows), "side": rng.choice([-1, 1], rows)})
+        return x, x["size"] + x["side"] * np.exp(x["size"]) * (rng.exponential(size=rows) - 1)
+
+    rng = np.random.default_rng(0)
+    model, (x, y) = NetRegressor(epochs=10, random_state=0).fit(*draw(6000)), draw(8000)
+    (low, high), (mean, std) = model.predict_interval(x), model.predict(x, return_std=True)
+    for part in x["size"] < 0.5, x["size"] > 1.5, x["side"] < 0, x["side"] > 0:
+        assert 0.86 < ((low <= y) & (y <= high))[part].mean() < 0.94
+    # An exponential distribution has its 5% and 95% points 0.95 below its mean and 2 above.
+    assert np.median(((high - mean) / (mean - low)) ** x["side"]) == pytest.approx(2.1, rel=0.2)
+    assert np.median(np.abs(np.log(std) - x["size"])) < 0.15
+    low, high = model.predict_interval(x, 0.5)
+    assert 0.46 < ((low <= y) & (y <= high)).mean() < 0.54
+
+
+@pytest.mark.slow
+def test_beyond_the_range_lines_go_on_and_curves_get_wide_intervals():
+    rng = np.random.default_rng(0)
+    area, far = rng.uniform(30, 200, 300), np.array([[400.0]])
+    y = np.c_[30 * area + rng.normal(0, 100, 300), area**2, rng.lognormal(area / 100)]
+    model = NetRegressor(members=2, random_state=0).fit(area[:, None], y)
+    (low,), (high,) = model.predict_interval(far)
+    assert model.predict(far)[0, 0] == pytest.approx(12_000, rel=0.01)
+    assert low[1] < 160_000 < high[1]
+    assert model.predict_interval(area[:, None])[0][:, 2].min() >= 0
+
+
+@pytest.mark.slow
+def test_given_groups_reach_the_inner_folds():
+    """Each site has a label of its own, which its rows give away."""
+    rng, site = np.random.default_rng(0), np.arange(420) // 5
+    x, y = rng.normal(size=(84, 6))[site] + rng.normal(0, 0.01, (420, 6)), rng.integers(2, size=84)[site]
+    model = NetClassifier(members=4, random_state=0).fit(x, y, groups=site)
+    assert model.predict_proba(rng.normal(size=(500, 6))).max(axis=1).mean() < 0.65
+    assert all({*np.bincount(site[run.validation_rows])} == {0, 5} for run in model.runs_)
+
+
+@pytest.mark.slow
+def test_intervals_widen_where_later_rows_are_harder():
+    x, y = (
+        pd.DataFrame({"day": pd.date_range("2024", periods=201)}),
+        np.random.default_rng(0).normal(size=200),
+    )
+    y[160:] *= 6
+    low, high = NetRegressor(members=2, random_state=0).fit(x[:-1], y).predict_interval(x[-1:])
+    assert high - low == pytest.approx(2 * 1.645 * 6, rel=0.35)
 
 
 def test_few_distinct_rows_are_all_learned():
@@ -212,6 +329,6 @@ def test_few_distinct_rows_are_all_learned():
 
 
 def test_an_interrupted_fit_gives_no_model(monkeypatch):
-    monkeypatch.setattr(recipe, "fit_many", lambda *args, **options: jn.Runs((), (), True))
+    monkeypatch.setattr(recipe, "fit_many", lambda *args, **options: [])
     with pytest.raises(KeyboardInterrupt):
         NetRegressor().fit(*shop(100))

@@ -2,4 +2,4 @@
 
 from jaxnet.core.extras import require_extra
 
-require_extra("tables", "jaxnet.sklearn and the command line", "narwhals", "sklearn")
+require_extra("tables", "jaxnet.sklearn and the command line", "narwhals", "pyarrow", "sklearn")

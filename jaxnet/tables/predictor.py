@@ -1,28 +1,26 @@
 """An ensemble together with its handling of columns and targets."""
 
 from dataclasses import dataclass, replace
+from statistics import NormalDist
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxnet.core import paths
-from jaxnet.core.errors import DataError
-from jaxnet.core.layer import Config, Layer
+from jaxnet.core.layer import Config
 from jaxnet.io import archive
 from jaxnet.io.archive import Archive, FileError, FilePath
 from jaxnet.io.model_file import read_model
 from jaxnet.layers.ensemble import Ensemble
-from jaxnet.runtime.chunks import take
 from jaxnet.runtime.model import Model
-from jaxnet.tables import recipe
-from jaxnet.tables.columns import Categories, Column, encode
-from jaxnet.tables.frames import Cells, Frame, Numbers
-from jaxnet.tables.recipe import Encoded
+from jaxnet.tables.columns import Categories, Column, Ignored, Quantity, encode, positions
+from jaxnet.tables.reading.frames import Kind
+from jaxnet.tables.reading.reader import Notation
+from jaxnet.tables.reading.spelling import listed
+from jaxnet.tables.reading.table import Table, Values
 from jaxnet.tables.targets import Amounts, Classes, Outputs, Targets
-from jaxnet.training.sweeps.runs import Runs
 
 _BLOCK = 256
-_CALIBRATION_VALUES = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -31,8 +29,8 @@ class Schema(Config):
 
     Attributes:
         named: whether the columns came with names.
-        missing: what the command line was told marks a gap.
-        decimal_comma: whether the command line's training file had one.
+        missing: with `decimal_comma`, all that files without a `notation` know of one.
+        layout: the command line's options for splitting the training file into cells.
     """
 
     columns: tuple[Column, ...]
@@ -40,16 +38,47 @@ class Schema(Config):
     targets: Targets
     missing: tuple[str, ...] | None = None
     decimal_comma: bool = False
+    notation: Notation = Notation()  # noqa: RUF009
+    layout: tuple[tuple[str, str | bool], ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not (all(isinstance(c, Column) for c in self.columns) and isinstance(self.targets, Targets)):
+        parts = isinstance(self.targets, Targets), isinstance(self.notation, Notation)
+        if not (all(isinstance(column, Column) for column in self.columns) and all(parts)):
             raise TypeError("its table entry does not describe columns and targets")
         # One row of gaps meets every setting, so a file's mistakes show when it is opened.
-        encode(
-            self.columns, Frame(np.full((1, len(self.columns)), np.nan)).rename(c.name for c in self.columns)
-        )
-        self.targets.encode([Frame([[np.nan]])["x0"]] * len(self.targets.names))
+        number, text = Values("number", np.full(1, np.nan)), Values("text", np.zeros(1, int), (None,))
+        row = {
+            c.name: replace(number, kind=c.kind) if isinstance(c, Quantity) else text for c in self.columns
+        }
+        encode(self.columns, Table(row, {}, np.ones(1)))
+
+    @property
+    def kinds(self) -> dict[str, Kind]:
+        """Of the columns that the model uses."""
+        return {column.name: column.kind for column in self.columns if not isinstance(column, Ignored)}
+
+    def unfamiliar(self, table: Table) -> list[str]:
+        """Sentences that count the rows which are unlike any in training."""
+        found = []
+        for kind, what in (
+            (Categories, "new or rare categories"),
+            (Quantity, "values outside the training range"),
+        ):
+            flags = {c.name: c.unfamiliar(table.x[c.name]) for c in self.columns if isinstance(c, kind)}
+            if names := [name for name in flags if flags[name].any()]:
+                rows = np.any([flags[name] for name in names], axis=0).sum()
+                found.append(f"rows with {what}: {rows:,} of {table.rows:,}, in {listed(names)}")
+        return found
+
+
+class Forecast(NamedTuple):
+    """For each row and target: the mean, the standard deviation of its error, and an interval's bounds."""
+
+    mean: Outputs
+    std: Outputs
+    low: Outputs
+    high: Outputs
 
 
 @dataclass(frozen=True)
@@ -57,19 +86,41 @@ class Predictor:
     schema: Schema
     ensemble: Ensemble
 
-    def log_probabilities(self, frame: Frame) -> list[Outputs]:
+    def log_probabilities(self, table: Table) -> list[Outputs]:
         """For each target."""
         classes = self.schema.targets
         assert isinstance(classes, Classes)
-        return classes.log_probabilities(_outputs(self.ensemble, encode(self.schema.columns, frame)))
+        return classes.log_probabilities(outputs_of(self.ensemble, encode(self.schema.columns, table)))
 
-    def amounts(self, frame: Frame) -> tuple[Outputs, Outputs]:
-        """Predictions, and the standard deviations of their errors."""
-        amounts = self.schema.targets
+    def amounts(self, table: Table, coverage: float = 0.9) -> Forecast:
+        amounts, x = self.schema.targets, encode(self.schema.columns, table)
         assert isinstance(amounts, Amounts)
-        both = replace(self.ensemble, net=replace(self.ensemble.net, spread=True))
-        mean, spread = np.moveaxis(_outputs(both, encode(self.schema.columns, frame)), -1, 0)
-        return mean * amounts.std + amounts.mean, np.hypot(spread, amounts.noise) * amounts.std
+        if not 0 < coverage <= 0.99:
+            raise ValueError(f"an interval's coverage must be above 0 and at most 0.99, got {coverage}")
+        levels, stds = [(1 - coverage) / 2, (1 + coverage) / 2], NormalDist().inv_cdf((1 + coverage) / 2)
+        if not amounts.errors:
+            both = replace(self.ensemble, net=replace(self.ensemble.net, spread=True))
+            mean, spread = np.moveaxis(outputs_of(both, x), -1, 0)
+            mean, std = mean * amounts.std + amounts.mean, np.hypot(spread, amounts.noise) * amounts.std
+            return Forecast(mean, std, mean - stds * std, mean + stds * std)
+        places = positions(self.schema.columns, table)
+        means = outputs_of(self.ensemble, x) * amounts.std + amounts.baseline(x, places)
+        found = []
+        for mean, trend, noise, nonnegative in zip(
+            means.T, amounts.trends, amounts.errors, amounts.nonnegative, strict=True
+        ):
+            # A falling trend may well cross zero, although it has not done so yet.
+            crossed = (mean < 0) & (np.abs(places[:, trend.straight]) > 1).any(axis=1)
+            floor = np.where(nonnegative & ~crossed, 0, -np.inf)
+            std, (below, above) = noise.std(x, mean), noise.quantiles(x, mean, levels).T
+            doubt = trend.doubt(places, std)
+            middle, half = mean + (above + below) / 2, np.hypot((above - below) / 2, stds * doubt)
+            bounded = (
+                np.maximum(values, floor)
+                for values in (mean, np.hypot(std, doubt), middle - half, middle + half)
+            )
+            found.append([*bounded])
+        return Forecast(*np.stack(found, axis=-1))
 
     def save(self, path: FilePath) -> None:
         model = self.ensemble
@@ -85,53 +136,8 @@ class Predictor:
         return Predictor(schema, ensemble)
 
 
-def _outputs(model: Model, x: dict[str, np.ndarray]) -> Outputs:
+def outputs_of(model: Model, x: dict[str, np.ndarray]) -> Outputs:
     """In blocks of one size, so that one program serves and a row's rounding depends on no other row."""
     rows = len(x["numbers"])
     padded = jax.tree.map(lambda part: np.pad(part, [(0, -rows % _BLOCK), (0, 0)]), x)
     return model(padded, batch_size=_BLOCK)[:rows].astype(np.float64)
-
-
-def learn(
-    frame: Frame,
-    y: list[Cells],
-    weights: Numbers,
-    columns: tuple[Column, ...],
-    task: type[Targets],
-    *,
-    net: Layer | None = None,
-    members: int = recipe.MEMBERS,
-    epochs: int | None,
-    seed: int,
-    progress: bool,
-) -> tuple[Predictor, Runs]:
-    if len(y[0].present) != frame.rows:
-        raise DataError(f"the numbers of rows differ: X has {frame.rows}, y has {len(y[0].present)}")
-    targets = task.learn(y, weights)
-    data = Encoded(encode(columns, frame), targets.encode(y)[0], weights)
-    data = recipe.merged(data if weights.all() else take(data, weights > 0))
-    ids = sum(column.ids for column in columns if isinstance(column, Categories))
-    runs = recipe.train(
-        recipe.network(data.x, ids, targets, net), data, targets, members, epochs, seed, progress
-    )
-    if not runs.ranked:
-        raise FloatingPointError("every member diverged. Look at the network with jn.diagnose")
-    targets, factor = _calibrated(targets, runs.ranked, data)
-    scaled = [_with_scaled_head(run.model, factor) for run in runs.ranked]
-    return Predictor(Schema(columns, frame.named, targets), Ensemble.of(scaled, runs.links)), runs
-
-
-def _calibrated(targets: Targets, runs: Runs, data: Encoded) -> tuple[Targets, float]:
-    """Each member answers for the rows that it held out, if it did."""
-    outputs, rows, most = [], [], _CALIBRATION_VALUES // (len(runs) * np.prod(targets.shape)) + 1
-    for run in runs:
-        held = np.arange(len(data.y)) if run.validation_rows is None else run.validation_rows
-        rows.append(held[:: len(held) // most + 1])
-        outputs.append(_outputs(run.model, take(data.x, rows[-1])))
-    scored = np.concatenate(rows)
-    return targets.calibrated(np.concatenate(outputs), data.y[scored], data.weights[scored])
-
-
-def _with_scaled_head(model: Model, factor: float) -> Model:
-    head = jax.tree.map(lambda array: np.asarray(array) * factor, model.params["head"])
-    return replace(model, params=paths.put(model.params, "head", head))

@@ -1,11 +1,12 @@
 """One way to train on any table: an ensemble whose members each hold out another part of the rows."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.utils import check_random_state
 
-from jaxnet.blocks.dense import mlp
 from jaxnet.core.graph import Graph, Node
 from jaxnet.core.layer import Layer
 from jaxnet.core.sequential import Sequential
@@ -16,39 +17,33 @@ from jaxnet.layers.embedding import Embedding
 from jaxnet.layers.merging import Concatenate
 from jaxnet.layers.numbers import NumberEmbedding
 from jaxnet.layers.shaping import Flatten, Reshape
-from jaxnet.runtime.chunks import take
-from jaxnet.tables.frames import Numbers
-from jaxnet.tables.targets import Targets
+from jaxnet.tables.reading.frames import Numbers
+from jaxnet.tables.splits import Fold
+from jaxnet.tables.targets import Classes, Targets
 from jaxnet.training.step.recipe import Recipe
 from jaxnet.training.sweeps.fit_many import fit_many
 from jaxnet.training.sweeps.runs import Runs
 
 MEMBERS = 6
-_RECIPE = Recipe(learning_rate=0.008, weight_decay=0.2)
-_DROPOUT = 0.1
+_RECIPE = Recipe(learning_rate=0.02, weight_decay=0.2)
 _MOST_NUMBERS_WITH_WAVES = 200
-_FEW_ROWS = 64
 
 
-class Encoded(NamedTuple):
-    x: dict[str, np.ndarray]
-    y: np.ndarray
-    weights: Numbers
+class Settings(NamedTuple):
+    net: Layer | None = None
+    members: int = MEMBERS
+    epochs: int | None = None
+    seed: int = 0
+    progress: bool = False
 
 
-def merged(data: Encoded) -> Encoded:
-    """A table with few distinct rows as just those, in a fixed order, each with the weight of its copies."""
+def seed_from(random_state: Any) -> int:
+    return int(check_random_state(random_state).randint(2**31))
 
-    def distinct(data: Encoded) -> tuple[np.ndarray, np.ndarray]:
-        rows = np.column_stack([*data.x.values(), data.y])
-        return np.unique(rows, axis=0, return_index=True, return_inverse=True)[1:]
 
-    if len(distinct(take(data, slice(20 * _FEW_ROWS)))[0]) > _FEW_ROWS:
-        return data
-    first, places = distinct(data)
-    if len(first) > _FEW_ROWS:
-        return data
-    return take(data, first)._replace(weights=np.bincount(places.ravel(), data.weights))
+def _answers(rows: int, targets: Targets) -> int:
+    """How many there are to learn, which sets the size of the networks and the length of their training."""
+    return rows * max(math.prod(targets.shape) - isinstance(targets, Classes), 1)
 
 
 def network(x: dict[str, np.ndarray], ids: int, targets: Targets, body: Layer | None) -> Graph:
@@ -57,14 +52,15 @@ def network(x: dict[str, np.ndarray], ids: int, targets: Targets, body: Layer | 
     features = {
         "numbers": NumberEmbedding(4 if body is None and numbers <= _MOST_NUMBERS_WITH_WAVES else 0),
         "flags": NumberEmbedding(0),
+        "steps": NumberEmbedding(0),
         "ids": Sequential(Embedding(max(ids, 1), 8), Flatten()),
     }
     nodes = [Node(f"from_{name}", features[name], name) for name in x]
     if len(nodes) > 1:
         nodes.append(Node("features", Concatenate(), tuple(node.name for node in nodes)))
     if body is None:
-        hidden = mlp([128 if rows < 10_000 else 256] * 3, activation=SiLU(), dropout=_DROPOUT)
-        body = Sequential(hidden=hidden, silu=SiLU(), dropout=Dropout(_DROPOUT))
+        hidden = [Dense(128 if _answers(rows, targets) < 100_000 else 256), SiLU()]
+        body = Sequential(*(hidden + [Dropout(0.1)] * isinstance(targets, Classes)) * 3)
     rest = {"body": body, "head": Dense(math.prod(targets.shape)), "outputs": Reshape(targets.shape)}
     for name, layer in rest.items():
         nodes.append(Node(name, layer, nodes[-1].name))
@@ -72,31 +68,65 @@ def network(x: dict[str, np.ndarray], ids: int, targets: Targets, body: Layer | 
 
 
 def train(
-    net: Graph, data: Encoded, targets: Targets, members: int, epochs: int | None, seed: int, progress: bool
+    net: Graph,
+    x: dict[str, np.ndarray],
+    y: np.ndarray,
+    weights: Numbers,
+    targets: Targets,
+    folds: list[Fold],
+    settings: Settings,
 ) -> Runs:
-    rows = len(data.y)
-    # Merged rows that stand for several each are the whole population: none can be spared, or needs to be.
-    holds_out = rows >= 2 * members and (rows > _FEW_ROWS or data.weights.sum() < 2 * rows)
-    trained = math.ceil(rows * (members - 1) / members) if holds_out else rows
-    growth = max(rows / 5000, 1) ** (1 / 3)
-    batches = math.ceil(trained / min(128 * growth, 512))
-    epochs = epochs or int(np.clip(math.ceil(2500 * growth / batches), 2, 250))
-    split: dict[str, Any] = {"seeds": range(seed, seed + members)}
-    if holds_out:
+    """Without folds, each member trains on every row."""
+    folds = _evened(folds)
+    trained = len(folds[0][0]) if folds else len(y)
+    batches = math.ceil(trained / (256 * _growth(len(y), 4)))
+    steps = 800 * _growth(_answers(len(y), targets), 10)
+    epochs = settings.epochs or int(np.clip(math.ceil(steps / batches), 2, 250))
+    calls: list[dict[str, Any]] = [{"seeds": range(settings.seed, settings.seed + settings.members)}]
+    if folds:
+        # The folds of one call share their first weights, and members that start apart average better.
+        pairs = np.array_split(np.arange(settings.members) % len(folds), settings.members // 2)
         # With this patience the schedule always runs its course, and each member keeps its best epoch.
-        split = {"seeds": [seed], "folds": members, "patience": epochs}
-    runs = fit_many(
-        net,
-        data.x,
-        data.y,
-        loss=targets.loss,
-        optimizer=_RECIPE,
-        epochs=epochs,
-        batch_size=math.ceil(trained / batches),
-        sample_weight=data.weights / data.weights.mean() if np.ptp(data.weights) else None,
-        progress=progress,
-        **split,
-    )
-    if len(runs) < members or any(run.stopped == "interrupted" for run in runs):
-        raise KeyboardInterrupt  # a grid search must not go on with a half-trained model
+        calls = [
+            {"seeds": [settings.seed + number], "folds": [folds[fold] for fold in pair], "patience": epochs}
+            for number, pair in enumerate(pairs)
+        ]
+    found: list[Runs] = []
+    for call in calls:
+        runs = fit_many(
+            net,
+            x,
+            y,
+            loss=targets.loss,
+            optimizer=_RECIPE,
+            epochs=epochs,
+            batch_size=math.ceil(trained / batches),
+            sample_weight=weights / weights.mean() if np.ptp(weights) else None,
+            progress=settings.progress,
+            **call,
+        )
+        if len(runs) < len(call.get("folds", call["seeds"])) or any(
+            run.stopped == "interrupted" for run in runs
+        ):
+            raise KeyboardInterrupt  # a grid search must not go on with a half-trained model
+        found.append(runs)
+    runs = replace(found[0], members=tuple(run for runs in found for run in runs))
+    if not runs.ranked:
+        raise FloatingPointError("every member diverged. Look at the network with jn.diagnose")
     return runs
+
+
+def _growth(count: int, most: float) -> float:
+    return min(max(count / 5000, 1) ** (1 / 3), most)
+
+
+def _evened(folds: list[Fold]) -> list[Fold]:
+    """Folds of one size share a compiled program, which is worth a few of their rows."""
+    sizes = np.array([[*map(len, fold)] for fold in folds])
+    if not folds or np.ptp(sizes[:, 1]) > max(0.03 * sizes[0].sum(), 1):
+        return folds
+    rng, (most_trained, most_held) = np.random.default_rng(0), sizes.min(axis=0)
+    return [
+        (np.sort(rng.permutation(rows)[:most_trained]), np.sort(rng.permutation(held)[:most_held]))
+        for rows, held in folds
+    ]

@@ -1,44 +1,87 @@
 """What is predicted: classes or amounts, in one column or several."""
 
-from dataclasses import dataclass, replace
+import datetime
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
 from numbers import Real
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+import pyarrow as pa
+from jaxtyping import Float, Int
 from sklearn.utils.multiclass import check_classification_targets
 
 from jaxnet.core.errors import DataError
 from jaxnet.core.layer import Config
 from jaxnet.losses.classification import CrossEntropy
 from jaxnet.losses.regression import mean_squared_error
-from jaxnet.tables.frames import Cells, Numbers
+from jaxnet.tables.noise import Noise
+from jaxnet.tables.reading.frames import Cells, Numbers
+from jaxnet.tables.reading.spelling import as_text, listed, shown
+from jaxnet.tables.trend import Trend
 
 MOST_CLASSES = 5000
 Outputs = Float[np.ndarray, "rows ..."]
-Known = Bool[np.ndarray, " rows"]
+ByTarget = Mapping[str, np.ndarray]
+
+_FROM_TEXT: dict[str, Callable[[str], Any]] = {
+    "Decimal": Decimal,
+    "date": datetime.date.fromisoformat,
+    "datetime": datetime.datetime.fromisoformat,
+    "time": datetime.time.fromisoformat,
+}
+"""The types of label that a model file can hold, beyond NumPy's."""
 
 
-def _require_known(cells: Cells, known: Known, weights: Numbers) -> None:
-    if (gaps := ~known & (weights > 0)).any():
-        raise DataError(
-            f"the target '{cells.name}' is missing or NaN in row {gaps.argmax()}. Leave out rows without one"
-        )
-
-
-def _labels(cells: Cells) -> np.ndarray:
-    """Numbers and Booleans as such, and anything else, such as a date or an interval, as text."""
-    if cells.values.dtype.kind in "biufU":
-        return cells.values
-    values = cells.objects()
+def labels_of(cells: Cells) -> np.ndarray:
+    """Those that are present. A type that a model file cannot hold, such as an interval, becomes text."""
+    values = np.asarray(cells.values) if isinstance(cells.values, pa.Array) else cells.values
+    if values.dtype.kind in "biufUMm":
+        return values
     if all(isinstance(value, Real | np.bool_) for value in values):
-        return np.array(values)
-    return np.array([*map(str, values)], object)
+        return np.array(values.tolist())
+    types = {type(value).__name__ for value in values}
+    return values if len(types) == 1 and types <= {*_FROM_TEXT} else np.array([*map(str, values)], object)
+
+
+def _stored(labels: np.ndarray) -> tuple[list[Any], str]:
+    """As JSON can hold them, and the name of their type."""
+    if labels.dtype.kind in "Mm":
+        return labels.view(np.int64).tolist(), labels.dtype.name
+    if (name := type(labels[0]).__name__) in _FROM_TEXT:
+        return [*map(str, labels)], name
+    return labels.tolist(), labels.dtype.char
+
+
+def numbers_of(values: np.ndarray, labels: np.ndarray) -> Int[np.ndarray, " rows"]:
+    """Each value's place among the labels, or -1. They are compared as text, which is how a file has them."""
+    numbers = {as_text(label): number for number, label in enumerate(labels)}
+    found, places = np.unique(values, return_inverse=True)
+    return np.array([numbers.get(as_text(label), -1) for label in found], np.int32)[places]
 
 
 def _log_softmax(logits: Outputs) -> Outputs:
     shifted = logits - logits.max(axis=-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def weights_of_classes(y: ByTarget, wanted: Any, weights: Numbers) -> Numbers:
+    """A factor for each row, from `"balanced"` or a dict by label. Those of several targets multiply."""
+    if wanted != "balanced" and not isinstance(wanted, Mapping):
+        raise ValueError(f'class_weight must be "balanced" or a dict from label to weight, got {wanted!r}')
+    factors, known = np.ones(len(weights)), []
+    for values in y.values():
+        labels, places = np.unique(values, return_inverse=True)
+        totals, known = np.bincount(places, weights), [*known, *labels.tolist()]
+        each = totals.mean() / totals if wanted == "balanced" else [wanted.get(c, 1) for c in labels.tolist()]
+        factors *= np.asarray(each, float)[places]
+    for label, weight in wanted.items() if isinstance(wanted, Mapping) else ():
+        if label not in known:
+            raise ValueError(f"a weight is given for {label!r}, but the classes are {listed(known, 20)}")
+        if not 0 < weight < np.inf:
+            raise ValueError(f"the weight of class {label!r} must be above 0, got {weight}")
+    return factors
 
 
 @dataclass(frozen=True)
@@ -50,37 +93,31 @@ class Classes(Config):
     dtypes: tuple[str, ...]
 
     # Smoothing keeps the validation loss from ending training early, and calibration undoes it.
-    loss = CrossEntropy(label_smoothing=0.1)
+    loss = CrossEntropy(label_smoothing=0.02)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not len(self.names) == len(self.labels) == len(self.dtypes) or {*map(len, self.dtypes)} != {1}:
-            raise ValueError("each target needs its labels, and NumPy's letter for their type")
+        if not len(self.names) == len(self.labels) == len(self.arrays):
+            raise ValueError("each target needs its labels, and the name of their type")
 
     @staticmethod
-    def learn(columns: list[Cells], weights: Numbers) -> "Classes":
-        labels = []
-        for cells in columns:
-            _require_known(cells, cells.present, weights)
-            values = _labels(cells)[weights[cells.present] > 0]
-            check_classification_targets(values)
-            found = np.unique(values)
-            if len(found) > MOST_CLASSES:
+    def learn(y: ByTarget) -> "Classes":
+        stored = []
+        for name, values in y.items():
+            if values.dtype.kind == "f":
+                check_classification_targets(values)
+            if len(found := np.unique(values)) > MOST_CLASSES:
                 raise DataError(
-                    f"the target '{cells.name}' has {len(found):,} classes, over the limit of "
+                    f"the target {shown(name)} has {len(found):,} classes, over the limit of "
                     f"{MOST_CLASSES:,}. Merge rare classes, or check that it is the right column"
                 )
-            labels.append(found)
-        names = tuple(cells.name for cells in columns)
-        return Classes(names, tuple(f.tolist() for f in labels), tuple(f.dtype.char for f in labels))
+            stored.append(_stored(found))
+        return Classes(tuple(y), *zip(*stored, strict=True))
 
-    def encode(self, columns: list[Cells]) -> tuple[Int[np.ndarray, "rows ..."], Known]:
-        """Class numbers, and the rows in which all are known."""
-        y = np.full((len(columns[0].present), len(columns)), -1, np.int32)
-        for index, (cells, labels) in enumerate(zip(columns, self.labels, strict=True)):
-            numbers = {label: number for number, label in enumerate(labels)}
-            y[cells.present, index] = [numbers.get(value, -1) for value in _labels(cells).tolist()]
-        return y if len(columns) > 1 else y[:, 0], y.min(axis=1) >= 0
+    def encode(self, y: ByTarget) -> Int[np.ndarray, "rows ..."]:
+        """Class numbers, with -1 for a label that was not trained on."""
+        columns = [numbers_of(*pair) for pair in zip(y.values(), self.arrays, strict=True)]
+        return np.stack(columns, axis=1) if len(columns) > 1 else columns[0]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -90,14 +127,19 @@ class Classes(Config):
 
     @property
     def arrays(self) -> list[np.ndarray]:
-        return [np.array(labels, dtype) for labels, dtype in zip(self.labels, self.dtypes, strict=True)]
+        return [
+            np.array([*map(_FROM_TEXT[dtype], labels)], object)
+            if dtype in _FROM_TEXT
+            else np.array(labels, _plain(dtype))
+            for labels, dtype in zip(self.labels, self.dtypes, strict=True)
+        ]
 
     def log_probabilities(self, logits: Outputs) -> list[Outputs]:
         logits = logits.reshape(len(logits), len(self.names), -1)
         return [_log_softmax(logits[:, index, : len(labels)]) for index, labels in enumerate(self.labels)]
 
-    def calibrated(self, logits: Outputs, y: np.ndarray, weights: Numbers) -> tuple["Classes", float]:
-        """Also gives the factor for the logits that makes these rows likeliest."""
+    def sharpness(self, logits: Outputs, y: np.ndarray, weights: Numbers) -> float:
+        """The factor for the logits that makes these rows likeliest."""
         doubt = 1 / (2 + max(len(y), weights.sum()))  # a few rows that are all right prove little
 
         def loss(factor: float) -> float:
@@ -105,47 +147,46 @@ class Classes(Config):
             each = sum((1 - doubt) * p[np.arange(len(p)), true] + doubt * p.mean(1) for p, true in pairs)
             return -np.dot(each, weights)
 
-        return self, float(min(np.geomspace(0.2, 5, 49), key=loss))
+        return float(min(np.geomspace(0.2, 5, 49), key=loss))
+
+
+def _plain(dtype: str) -> str:
+    """A file could otherwise ask for labels of any size."""
+    if len(dtype) > 1 and not dtype.startswith(("datetime64[", "timedelta64[")):
+        raise ValueError(f"{dtype!r} is no type of label")
+    return dtype
 
 
 @dataclass(frozen=True)
 class Amounts(Config):
-    """The network predicts each target in standard deviations from its mean.
+    """The networks predict what each target's trend leaves over, in standard deviations from its mean.
 
     Attributes:
-        noise: a member's root-mean-square error on held-out rows, in those units.
+        noise: in files without `errors`, a member's root-mean-square error in those units.
+        nonnegative: whether each target never was below zero.
     """
 
     names: tuple[str, ...]
     mean: tuple[float, ...]
     std: tuple[float, ...]
     noise: tuple[float, ...] = ()
+    trends: tuple[Trend, ...] = ()
+    errors: tuple[Noise, ...] = ()
+    nonnegative: tuple[bool, ...] = ()
 
     loss = mean_squared_error
 
-    @staticmethod
-    def learn(columns: list[Cells], weights: Numbers) -> "Amounts":
-        values = [cells.numbers() for cells in columns]
-        for cells, numbers in zip(columns, values, strict=True):
-            _require_known(cells, ~np.isnan(numbers), weights)
-        y, weights = np.stack(values, axis=1)[weights > 0], weights[weights > 0]
-        mean = np.average(y, axis=0, weights=weights)
-        std = np.sqrt(np.average((y - mean) ** 2, axis=0, weights=weights))
-        return Amounts(tuple(cells.name for cells in columns), mean.tolist(), std.tolist())
+    def baseline(self, x: dict[str, np.ndarray], positions: np.ndarray) -> Outputs:
+        return np.stack([trend(x, positions) for trend in self.trends], axis=1) + self.mean
 
-    def encode(self, columns: list[Cells]) -> tuple[Outputs, Known]:
-        """Standardised targets, and the rows in which all are known."""
-        y = np.stack([cells.numbers() for cells in columns], axis=1)
-        y = (y - self.mean) / [std or 1 for std in self.std]
-        return y.astype(np.float32), ~np.isnan(y.sum(axis=1))
+    def encode(self, y: ByTarget, baseline: Outputs) -> Outputs:
+        return ((np.stack([*y.values()], axis=1) - baseline) / [std or 1 for std in self.std]).astype(
+            np.float32
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (len(self.names),)
-
-    def calibrated(self, outputs: Outputs, y: np.ndarray, weights: Numbers) -> tuple["Amounts", float]:
-        noise = np.sqrt(np.average((outputs - y) ** 2, axis=0, weights=weights))
-        return replace(self, noise=noise.tolist()), 1.0
 
 
 Targets = Classes | Amounts

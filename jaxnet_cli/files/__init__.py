@@ -1,1 +1,1 @@
-"""Reading CSV, TSV and Parquet files as people save them, into typed pyarrow columns."""
+"""Splitting CSV, TSV, Excel and Parquet files into named columns, as people save them."""

@@ -8,33 +8,39 @@ import pyarrow as pa
 from pyarrow import csv
 
 from jaxnet.core.errors import DataError
-from jaxnet_cli.files.arrow import pc
-from jaxnet_cli.files.layout import Layout, Record, after_line, find_layout, records
+from jaxnet.tables.reading.arrow import only, pc
+from jaxnet.tables.reading.spelling import shown
+from jaxnet_cli.files.layout import Layout, Record, after_line, find_layout, records, without_footer
 from jaxnet_cli.files.limits import LONGEST_ROW, require_size
-from jaxnet_cli.files.sheet import Options, Sheet, require_distinct, shown
+from jaxnet_cli.files.sheet import Options, Sheet, told_apart
 
 _QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
 
 
-def split(name: str, data: bytes, expected: Sequence[str], options: Options) -> Sheet:
-    layout = find_layout(name, data, expected, options)
+def split(
+    name: str, data: bytes, expected: Sequence[str], options: Options, usual: str | None = None
+) -> Sheet:
+    layout = find_layout(name, data, expected, options, usual)
     header = layout.header
-    names = [" ".join(cell.split()) for cell in header.cells] + [""] * layout.width
-    require_distinct(name, filter(None, names))
-    body = after_line(data, header.last_line)
-    require_size(name, rows=body.count(b"\n"), columns=layout.width)
-    body = _with_sound_quotes(name, body, layout)
+    names, repeated = told_apart([" ".join(cell.split()) for cell in header.cells] + [""] * layout.width)
+    whole = after_line(data if data.endswith(b"\n") else data + b"\n", header.last_line)
+    body = without_footer(whole, layout)
+    lines = body.count(b"\n")
+    require_size(name, rows=lines, columns=layout.width)
     columns, notes = {}, [f"the header is on line {header.line}"] if header.line > 1 else []
+    if len(body) < len(whole):
+        notes.append(f"the notes after line {header.last_line + lines} are left out")
+    body = _with_sound_quotes(name, body, layout)
     for number, (column, cells) in enumerate(zip(names, _columns(name, body, layout), strict=False), 1):
         if column:
-            columns[column] = cells
+            columns[column] = only(pc.not_equal(cells, ""), cells)
         elif pc.any(pc.not_equal(pc.utf8_trim_whitespace(cells), "")).as_py():
             notes.append(f"column {number} has no name, and is left out")
 
     def place(row: int) -> str:
         return f"line {next(islice(_rows(body, layout), row, None)).line}"
 
-    return Sheet(name, columns, place, layout.separator, tuple(notes))
+    return Sheet(name, columns, place, layout.separator == ";", tuple(notes), repeated)
 
 
 def _columns(name: str, body: bytes, layout: Layout) -> list[pa.Array]:
@@ -61,9 +67,10 @@ def _columns(name: str, body: bytes, layout: Layout) -> list[pa.Array]:
         if ragged is None:
             raise DataError(f"{name} has a row that is over the limit of {LONGEST_ROW:,} bytes") from None
         mend = "Put quotes around any cell that holds" if len(ragged.cells) > layout.width else "Keep every"
+        model = f"the header on line {layout.header.line}" if layout.header.line else "most rows"
         raise DataError(
-            f"{name}, line {ragged.line}: expected {layout.width} cells, as in the header on line "
-            f"{layout.header.line}, got {len(ragged.cells)} in {shown(layout.separator.join(ragged.cells))}. "
+            f"{name}, line {ragged.line}: expected {layout.width} cells, as in {model}, "
+            f"got {len(ragged.cells)} in {shown(layout.separator.join(ragged.cells))}. "
             f"{mend} {layout.separator!r}, or set --separator or --header-line"
         ) from None
     return [column.combine_chunks() for column in table.columns]

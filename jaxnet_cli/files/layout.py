@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -9,13 +10,16 @@ from statistics import mode
 from typing import NamedTuple
 
 from jaxnet.core.errors import DataError
+from jaxnet.tables.reading.spelling import folded
 from jaxnet_cli.files.limits import LONGEST_ROW, require_size
-from jaxnet_cli.files.sheet import Options, folded
+from jaxnet_cli.files.sheet import Options
 
 _SEPARATORS = "\t;|,"
 """Ties go to the earlier, since commas also turn up inside cells."""
 _SAMPLE_ROWS = 200
 _SAMPLE_BYTES = 4_000_000
+_MOST_NOTES = 20
+_PROSE = re.compile(r"[*#]|.*:\s|\S+\s+\S+\s+\S")
 
 
 class Record(NamedTuple):
@@ -50,7 +54,10 @@ def after_line(data: bytes, line: int) -> bytes:
     return stream.read()
 
 
-def find_layout(name: str, data: bytes, expected: Sequence[str], options: Options) -> Layout:
+def find_layout(
+    name: str, data: bytes, expected: Sequence[str], options: Options, usual: str | None
+) -> Layout:
+    """`usual` is one more separator to try."""
     skipped = (options.header_line or 1) - 1
     data = after_line(data, skipped)
     end = data.find(b"\n", _SAMPLE_BYTES)
@@ -58,11 +65,14 @@ def find_layout(name: str, data: bytes, expected: Sequence[str], options: Option
     if len(start) > LONGEST_ROW:
         raise DataError(f"{name} has a row that is over the limit of {LONGEST_ROW:,} bytes")
     wanted, layouts = set(map(folded, expected)), []
-    for separator in options.separator or _SEPARATORS:
+    for separator in options.separator or (usual or "") + _SEPARATORS:
         filled = (row for row in records(start, separator, skipped + 1) if _filled(row))
         if rows := list(islice(filled, _SAMPLE_ROWS)):
             require_size(name, columns=max(len(row.cells) for row in rows))
             header = rows[0] if options.header_line else _header(rows, wanted)
+            if options.no_header:
+                width = mode(len(row.cells) for row in rows)
+                header = Record(skipped, skipped, [str(number + 1) for number in range(width)])
             below = [row for row in rows if row.line > header.line]
             width = _width(header, below)
             merit = _matches(header, wanted), width > 1, sum(len(row.cells) == width for row in below)
@@ -94,6 +104,31 @@ def _width(header: Record, rows: list[Record]) -> int:
         cell.strip() for row in rows if len(row.cells) == usual for cell in row.cells[len(header.cells) :]
     )
     return usual if usual >= named and not any(spare) else len(header.cells)
+
+
+def without_footer(body: bytes, layout: Layout) -> bytes:
+    """Notes below a table do not have its width, or else are lone sentences that an empty row sets apart."""
+    end, sure = len(body), True
+    for start in _last_starts(body) if layout.width > 1 else ():
+        line = body[start : body.index(b"\n", start)]
+        row = next(records(line, layout.separator), Record(0, 0, []))
+        prose = _filled(row) == 1 and _PROSE.match(row.cells[0])
+        if line.count(b'"') % 2 or (len(row.cells) == layout.width and _filled(row) and not prose):
+            break
+        sure = sure and (not _filled(row) or bool(prose and len(row.cells) == 1))
+        if start and (
+            sure if _filled(row) else body[start:].translate(None, f"{layout.separator} \n".encode())
+        ):
+            end = start
+    return body[:end]
+
+
+def _last_starts(body: bytes) -> Iterator[int]:
+    """Those of the last lines, from the end."""
+    start = len(body)
+    for _ in range(_MOST_NOTES):
+        if start:
+            yield (start := body.rfind(b"\n", 0, start - 1) + 1)
 
 
 def _filled(row: Record) -> int:

@@ -1,44 +1,60 @@
 """A file's columns before their cells are understood."""
 
+import shlex
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
 
 from jaxnet.core.errors import DataError, suggest
+from jaxnet.tables.reading.frames import Frame, Kind, Source
+from jaxnet.tables.reading.spelling import folded, listed, shown
+from jaxnet_cli.output import say
 
 
 @dataclass(frozen=True)
 class Options:
-    """What the user has said about a file. Anything left as None is worked out."""
+    """What the user has said about a file's layout. Anything left as None is worked out."""
 
     encoding: str | None = None
     separator: str | None = None
     header_line: int | None = None
-    decimal: str | None = None
-    dates: str | None = None
-    missing: Sequence[str] | None = None
+    no_header: bool = False
+    sheet: str | None = None
 
 
 @dataclass(frozen=True)
-class Sheet:
+class Sheet(Source):
     name: str
     columns: dict[str, pa.Array]
-    place: Callable[[int], str]
+    line_of: Callable[[int], str]
     """Where the user finds a row, such as "line 12". It may be slow."""
-    separator: str | None = None
+    semicolons: bool = False
     notes: tuple[str, ...] = ()
-    styles: set[str] = field(default_factory=set)
-    """The decimal marks and orders of dates that have been met, here or in the training file."""
+    repeated: frozenset[str] = frozenset()
+    """Names that the header has more than once."""
 
     @property
     def rows(self) -> int:
         return max(map(len, self.columns.values()), default=0)
 
-    def take(self, rows: np.ndarray) -> "Sheet":
-        columns = {name: cells.take(rows) for name, cells in self.columns.items()}
-        return replace(self, columns=columns, place=lambda row: self.place(int(rows[row])))
+    @property
+    def frame(self) -> Frame:
+        return Frame(pa.table(self.columns), self)
+
+    def place(self, row: int) -> str:
+        return f"{self.name}, {self.line_of(row)}"
+
+    def option(self, name: str, *values: str) -> str:
+        return " ".join(
+            f"--{name}{'=' if value.startswith('-') else ' '}{shlex.quote(value)}" for value in values
+        )
+
+    def kind_option(self, column: str, kind: Kind) -> str:
+        return self.option(kind, column if column.isprintable() else "COLUMN")
+
+    def say(self, message: str) -> None:
+        say(message)
 
     def find(self, wanted: Iterable[str]) -> list[str]:
         """The file's own spellings of the names, which may differ in letter case and spaces."""
@@ -49,6 +65,8 @@ class Sheet:
         if absent := [name for name, matches in zip(wanted, found, strict=True) if not matches]:
             others = [name for name in self.columns if [name] not in found] or self.columns
             hint = suggest(absent[0], (shown(name)[1:-1] for name in others))
+            if any(name.lstrip("-")[:1].isdigit() for name in self.columns) and "1" not in self.columns:
+                hint += " If the first line is data, add --no-header: the columns are then called 1, 2, 3..."
             raise DataError(f"{self.name} has no column {listed(absent)}. {hint}")
         for name, matches in zip(wanted, found, strict=True):
             if len(matches) > 1:
@@ -57,30 +75,14 @@ class Sheet:
                 )
         return [matches[0] for matches in found]
 
-    def error(self, column: str, row: int, problem: str) -> DataError:
-        cell = shown(self.columns[column][row].as_py())
-        return DataError(f"{self.name}, {self.place(row)}, column {shown(column)}: {cell} {problem}")
 
-
-def require_distinct(file: str, names: Iterable[str]) -> None:
-    seen = set()
-    for name in names:
-        if name in seen:
-            raise DataError(f"{file} has two columns named {shown(name)}. Rename one")
-        seen.add(name)
-
-
-def folded(name: str) -> str:
-    return " ".join(name.casefold().split())
-
-
-def shown(cell: object) -> str:
-    """Short, and with control characters escaped, so that a cell cannot garble a terminal."""
-    text = str(cell).strip()
-    return repr(text if len(text) <= 40 else text[:37] + "...")
-
-
-def listed(cells: Iterable[object], most: int = 5) -> str:
-    cells = list(cells)
-    more = f" and {len(cells) - most:,} more" if len(cells) > most else ""
-    return ", ".join(map(shown, cells[:most])) + more
+def told_apart(names: Sequence[str]) -> tuple[list[str], frozenset[str]]:
+    """A second `note` becomes `note.1`, as in pandas. Also gives the names that were repeated."""
+    found, taken, repeated = {}, {*names}, set()
+    for place, name in enumerate(names):
+        if name and name in found:
+            repeated.add(name)
+            name = next(new for n in range(1, len(names) + 1) if (new := f"{name}.{n}") not in taken)
+            taken.add(name)
+        found[name or place] = name
+    return [*found.values()], frozenset(repeated)

@@ -1,0 +1,164 @@
+"""From a table to a predictor: learn the columns, choose the folds, train, and calibrate on held-out rows."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxnet.core import paths
+from jaxnet.layers.ensemble import Ensemble
+from jaxnet.runtime.chunks import take
+from jaxnet.tables import recipe
+from jaxnet.tables.columns import Categories, Column, encode, learn_columns, positions
+from jaxnet.tables.noise import Noise
+from jaxnet.tables.predictor import Predictor, Schema, outputs_of
+from jaxnet.tables.reading.table import Table
+from jaxnet.tables.recipe import Settings
+from jaxnet.tables.splits import Fold, Rows, Split, distinct_rows, repeats_by_chance, used
+from jaxnet.tables.targets import Amounts, Classes, Outputs, Targets
+from jaxnet.tables.thresholds import with_thresholds
+from jaxnet.tables.trend import Trend
+from jaxnet.training.sweeps.runs import Runs
+
+_FEW_ROWS = 64
+_CALIBRATION_VALUES = 2_000_000
+_CALIBRATION_ROWS = 20_000
+_FEWEST_TO_REHEARSE = 50
+_LATEST = 0.2
+
+
+class Learned(NamedTuple):
+    predictor: Predictor
+    runs: Runs
+
+
+def learn(table: Table, classes: bool, settings: Settings, split: Split) -> Learned:
+    columns = learn_columns(table)
+    table, split = _merged(table, columns, split)
+    predictor, runs = _learn(table, columns, classes, split, settings)
+    if split.in_time and table.rows >= _FEWEST_TO_REHEARSE:
+        predictor = _for_later_rows(predictor, table, split, settings)
+    return Learned(predictor, runs)
+
+
+def _merged(table: Table, columns: tuple[Column, ...], split: Split) -> tuple[Table, Split]:
+    """A table of copies of a few rows as just those, in a fixed order, each with the weight of its copies."""
+
+    def distinct(table: Table) -> Rows:
+        arrays = [values.array for values in used(table, columns)]
+        return distinct_rows([*arrays, *table.y.values()], table.rows)
+
+    if distinct(table.take(slice(20 * _FEW_ROWS))).max() >= _FEW_ROWS:
+        return table, split
+    _, first, places = np.unique(distinct(table), return_index=True, return_inverse=True)
+    if len(first) > _FEW_ROWS or (len(first) == table.rows and not np.ptp(table.weights)):
+        return table, split
+    return table.take(first)._replace(weights=np.bincount(places, table.weights)), split.take(first)
+
+
+def _folds(
+    table: Table, columns: tuple[Column, ...], classes: bool, split: Split, members: int
+) -> list[Fold]:
+    # A few rows that recur by chance are the whole population: none can be spared, or needs to be.
+    population = (
+        table.rows <= _FEW_ROWS
+        and table.weights.sum() >= 2 * table.rows
+        and repeats_by_chance(table, columns)
+    )
+    if population or table.rows < 2 * members:
+        return []
+    return split.folds(members, next(iter(table.y.values())) if classes else None)
+
+
+def _learn(
+    table: Table, columns: tuple[Column, ...], classes: bool, split: Split, settings: Settings
+) -> tuple[Predictor, Runs]:
+    columns = with_thresholds(columns, table, classes, split)
+    x, folds = encode(columns, table), _folds(table, columns, classes, split, settings.members)
+    ids = sum(column.ids for column in columns if isinstance(column, Categories))
+
+    def train(targets: Targets, y: np.ndarray) -> tuple[Runs, Rows, Outputs]:
+        net = recipe.network(x, ids, targets, settings.net)
+        runs = recipe.train(net, x, y, table.weights, targets, folds, settings)
+        return runs, *_held_out(runs.ranked, x, targets)
+
+    if classes:
+        targets = Classes.learn(table.y)
+        runs, rows, logits = train(targets, y := targets.encode(table.y))
+        ensemble = _sharpened(runs.ensemble, targets.sharpness(logits, y[rows], table.weights[rows]))
+        return Predictor(Schema(columns, True, targets), ensemble), runs
+
+    places, y = positions(columns, table), np.stack([*table.y.values()], axis=1)
+    trends, lines = zip(*(Trend.learn(x, places, one, table.weights, folds) for one in y.T), strict=True)
+    rest = y - np.stack([trend(x, places) for trend in trends], axis=1)
+    std = np.sqrt(np.average(rest**2, axis=0, weights=table.weights))
+    signs = (y >= 0).all(axis=0)
+    targets = Amounts(
+        tuple(table.y), (0.0,) * len(std), std.tolist(), trends=trends, nonnegative=signs.tolist()
+    )
+    runs, rows, outputs = train(targets, targets.encode(table.y, y - rest))
+    predicted = outputs * std + np.stack(lines, axis=1)[rows]
+    errors = y[rows] - predicted
+    if folds:
+        apart = (outputs - outputs_of(runs.ensemble, take(x, rows))) * std
+        errors = errors * _for_ensemble(errors, apart, len(runs.ranked))
+    noises = [
+        Noise.learn(take(x, rows), guess, error, table.weights[rows], split.take(rows))
+        for guess, error in zip(predicted.T, errors.T, strict=True)
+    ]
+    return Predictor(Schema(columns, True, replace(targets, errors=noises)), runs.ensemble), runs
+
+
+def _for_ensemble(errors: Outputs, apart: Outputs, members: int) -> np.ndarray:
+    """For each target, the ensemble's error on new rows over a member's on those that it held out.
+
+    Averaging takes away the variance between the members. That seems larger than it is where the others know
+    the rows by heart, hence the limit. And a member looks too good on the rows that chose its best epoch.
+    """
+    share = np.minimum(np.abs(apart).mean(axis=0) / (np.abs(errors).mean(axis=0) + 1e-300), 0.6)
+    return np.sqrt(1 - share**2) * (1 + 2 * members / len(errors))
+
+
+def _held_out(runs: Runs, x: dict[str, np.ndarray], targets: Targets) -> tuple[Rows, Outputs]:
+    """Each member answers for the rows that it held out, if it did."""
+    most = min(_CALIBRATION_VALUES // np.prod(targets.shape), _CALIBRATION_ROWS) // len(runs) + 1
+    held = [
+        np.arange(len(x["numbers"])) if run.validation_rows is None else run.validation_rows for run in runs
+    ]
+    rows = [one[:: len(one) // most + 1] for one in held]
+    outputs = [outputs_of(run.model, take(x, one)) for run, one in zip(runs, rows, strict=True)]
+    return np.concatenate(rows), np.concatenate(outputs)
+
+
+def _sharpened(ensemble: Ensemble, factor: float) -> Ensemble:
+    head = jax.tree.map(lambda array: array * factor, paths.get(ensemble.params, "0/head"))
+    return replace(ensemble, params=paths.put(ensemble.params, "0/head", head))
+
+
+def _for_later_rows(predictor: Predictor, table: Table, split: Split, settings: Settings) -> Predictor:
+    """The future is harder to predict than a gap in the past. A rehearsal shows by how much."""
+    rows, held = split.hold_out(_LATEST)
+    past, future, targets = table.take(rows), table.take(held), predictor.schema.targets
+    classes = isinstance(targets, Classes)
+    rehearsal = _learn(
+        past,
+        learn_columns(past),
+        classes,
+        split.take(rows),
+        settings._replace(members=min(settings.members, 4)),
+    )[0]
+    if isinstance(targets, Classes):
+        known = rehearsal.schema.targets
+        assert isinstance(known, Classes)
+        y = known.encode(future.y).reshape(future.rows, -1)
+        seen = (y >= 0).all(axis=1)
+        logits = outputs_of(rehearsal.ensemble, encode(rehearsal.schema.columns, future))
+        factor = known.sharpness(logits[seen], y[seen], future.weights[seen]) if seen.any() else 1
+        return replace(predictor, ensemble=_sharpened(predictor.ensemble, min(factor, 1)))
+    rehearsed, claimed = rehearsal.amounts(future), predictor.amounts(future)
+    middle, half = (rehearsed.high + rehearsed.low) / 2, (claimed.high - claimed.low) / 2
+    misses = np.abs(np.stack([*future.y.values()], axis=1) - middle) / np.where(half > 0, half, np.inf)
+    factors = np.maximum(np.quantile(misses, 0.9, axis=0), 1)
+    errors = [noise.scaled(factor) for noise, factor in zip(targets.errors, factors, strict=True)]
+    return replace(predictor, schema=replace(predictor.schema, targets=replace(targets, errors=errors)))

@@ -1,0 +1,1 @@
+"""From cells, in a frame or a file alike, to numbers, dates and categories."""
