@@ -56,7 +56,7 @@ def train(args: Namespace) -> None:
     say(f"training on all {table.rows:,} rows")
     final = learn(table, classes, settings, split)
     schema = replace(final.predictor.schema, named=not args.no_header, notation=notation, layout=layout)
-    Predictor(schema, final.predictor.ensemble).save(args.out)
+    replace(final.predictor, schema=schema).save(args.out)
     say(f"wrote {args.out}")
     if args.importance and not rehearsal:
         say("--importance needs unseen rows: leave out --test 0, or use it with evaluate")

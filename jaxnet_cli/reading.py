@@ -50,6 +50,8 @@ def for_training(args: Namespace) -> Training:
     (time,), (group,) = (sheet.find([name]) if name else [None] for name in (args.time, args.group))
     if time and time not in names:
         raise ValueError("--time must name another column than the target")
+    if group in names:
+        asked.setdefault(group, "category")
     kinds: list[Kind] = [
         _TARGET_KINDS[args.task] if args.task else guess_kind(frame[name], told.missing) for name in targets
     ]

@@ -37,7 +37,7 @@ def read(tmp_path, data, *flags, target="kind"):
     (tmp_path / "data").write_bytes(data if isinstance(data, bytes) else data.encode())
     arguments = ["train", str(tmp_path / "data"), "--target", target, "--out", "-", *flags]
     table, classes, *_ = reading.for_training(_parser().parse_args(arguments))
-    inputs = {name: values for name, values in table.x.items() if values.kind != "ignore"}
+    inputs = {name: values for name, values in table.x.items() if not values.ignored}
     columns = [np.where(values.known, values.cells, None) for values in inputs.values()] + [*table.y.values()]
     return [column.tolist() for column in columns], [values.kind for values in inputs.values()], classes
 

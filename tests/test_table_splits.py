@@ -15,9 +15,9 @@ WHO = RNG.permutation(ROWS) // 5
 DAYS = np.datetime64("2024-01-01") + (np.arange(ROWS) // 3).astype("m8[D]")
 
 
-def split_of(x, y=None, groups=None, **options):
+def split_of(x, y=None, groups=None, kinds=None, **options):
     y = RNG.normal(size=len(x)) if y is None else y
-    table = table_of(x)._replace(y={"y": np.asarray(y)}, groups=groups)
+    table = table_of(x, kinds)._replace(y={"y": np.asarray(y)}, groups=groups)
     return choose_split(table, learn_columns(table), **options)
 
 
@@ -61,9 +61,23 @@ def test_a_repeated_identifier_keeps_its_rows_together(name, cells):
 
 def test_ordinary_columns_are_no_identifiers_and_no_times():
     x = NOISE.assign(
-        age=WHO, town=[f"town {n % 12}" for n in WHO], month=np.arange(ROWS) % 12, born=DAYS[WHO]
+        uv_index=WHO % 11,
+        age=WHO,
+        town=[f"town {n % 12}" for n in WHO],
+        month=np.arange(ROWS) % 12,
+        born=DAYS[WHO],
     )
     assert split_of(x).description == "rows at random"
+
+
+def test_ignored_columns_still_tell_how_to_split():
+    assert not straddles(split_of(NOISE.assign(user=WHO), kinds={"user": "ignore"}), WHO)
+    assert split_of(NOISE.assign(day=DAYS), kinds={"day": "ignore"}).in_time
+
+
+def test_a_few_groups_of_mixed_classes_are_each_held_out():
+    y, site = np.arange(ROWS) % 7, np.arange(ROWS) // 100
+    assert sorted({*site[held]}.pop() for _, held in split_of(NOISE, y, groups=site).folds(6, y)) == [0, 1, 2]
 
 
 def test_given_groups_take_the_place_of_guesses():

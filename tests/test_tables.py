@@ -320,6 +320,33 @@ def test_intervals_widen_where_later_rows_are_harder():
     assert high - low == pytest.approx(2 * 1.645 * 6, rel=0.35)
 
 
+@pytest.mark.slow
+def test_known_shops_get_their_own_level_and_new_ones_a_wider_interval(tmp_path):
+    def draw(shops):
+        x = pd.DataFrame({"shop_id": shops, "size": rng.normal(size=len(shops))})
+        return x, levels[shops] + x["size"] + rng.normal(0, 0.5, len(shops))
+
+    rng = np.random.default_rng(0)
+    levels = rng.normal(0, 2, 1000)
+    model = NetRegressor(members=4, random_state=0).fit(*draw(np.arange(1500) % 150))
+    model.save(tmp_path / "model")
+    for shops, best in (np.arange(600) % 150, 0.5), (np.arange(150, 1000), np.hypot(2, 0.5)):
+        x, y = draw(shops)
+        low, high = load(tmp_path / "model").predict_interval(x)
+        assert np.std(model.predict(x) - y) < 1.3 * best
+        assert 0.84 < ((low <= y) & (y <= high)).mean() < 0.96
+
+
+@pytest.mark.slow
+def test_each_shop_keeps_its_own_slope_beyond_the_range():
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({"area": rng.uniform(30, 200, 300), "shop": rng.choice(["North", "South"], 300)})
+    y = x["area"] * np.where(x["shop"] == "North", 10, 50) + rng.normal(0, 50, 300)
+    model = NetRegressor(members=2, random_state=0).fit(x, y)
+    far = pd.DataFrame({"area": 400, "shop": ["North", "South"]})
+    assert model.predict(far) == pytest.approx([4000, 20_000], rel=0.03)
+
+
 def test_few_distinct_rows_are_all_learned():
     bits = np.random.default_rng(0).integers(2, size=(5000, 3))
     y = pd.DataFrame({"parity": bits.sum(1) % 2 == 1, "count": bits.sum(1).astype(str)})

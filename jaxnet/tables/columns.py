@@ -137,6 +137,21 @@ class Categories(Config):
 
 
 @dataclass(frozen=True)
+class Identifier(Categories):
+    """Names of patients, shops or the like, which tell nothing about a new one and so give no input."""
+
+    @property
+    def ids(self) -> int:
+        return 0
+
+    def parts(self, values: Values) -> Iterator[Part]:
+        yield from ()
+
+    def recognises(self, values: Values) -> Flags:
+        return (self._ids(values) > 0) & values.known
+
+
+@dataclass(frozen=True)
 class Words(Config):
     """Free text, as a flag for each of its commonest words."""
 
@@ -177,7 +192,7 @@ def learn_columns(table: Table) -> tuple[Column, ...]:
 
 
 def _learn(name: str, values: Values, weights: Numbers) -> Column:
-    if values.kind == "ignore":
+    if values.ignored:
         return Ignored(name, "as asked")
     if values.levels:
         return (_learn_words if values.kind == "text" else _learn_categories)(name, values)

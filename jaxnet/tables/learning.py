@@ -10,7 +10,7 @@ from jaxnet.core import paths
 from jaxnet.layers.ensemble import Ensemble
 from jaxnet.runtime.chunks import take
 from jaxnet.tables import recipe
-from jaxnet.tables.columns import Categories, Column, encode, learn_columns, positions
+from jaxnet.tables.columns import Categories, Column, Identifier, encode, learn_columns, positions
 from jaxnet.tables.noise import Noise
 from jaxnet.tables.predictor import Predictor, Schema, outputs_of
 from jaxnet.tables.reading.table import Table
@@ -36,10 +36,25 @@ class Learned(NamedTuple):
 def learn(table: Table, classes: bool, settings: Settings, split: Split) -> Learned:
     columns = learn_columns(table)
     table, split = _merged(table, columns, split)
-    predictor, runs = _learn(table, columns, classes, split, settings)
+    general = tuple(_for_new_groups(column, table, split) for column in columns)
+    predictor, runs = _learn(table, general, classes, split, settings)
     if split.in_time and table.rows >= _FEWEST_TO_REHEARSE:
         predictor = _for_later_rows(predictor, table, split, settings)
+    # What is known of a patient helps with that patient's next row, and no split by patients can show it.
+    if split.copies is not None and general != columns:
+        by_rows = Split(split.copies, split.description)
+        predictor = replace(predictor, regulars=_learn(table, columns, classes, by_rows, settings)[0])
     return Learned(predictor, runs)
+
+
+def _for_new_groups(column: Column, table: Table, split: Split) -> Column:
+    """Categories that each belong to one group are never met in a held-out one."""
+    if split.copies is None or not isinstance(column, Categories):
+        return column
+    known = table.x[column.name].known
+    places = table.x[column.name].array[known]
+    within = distinct_rows([places, split.groups[known]], len(places)).max() + 1 == len(np.unique(places))
+    return Identifier(**vars(column)) if within else column
 
 
 def _merged(table: Table, columns: tuple[Column, ...], split: Split) -> tuple[Table, Split]:

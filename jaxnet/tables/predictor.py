@@ -1,8 +1,9 @@
 """An ensemble together with its handling of columns and targets."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,9 +12,9 @@ from jaxnet.core.layer import Config
 from jaxnet.io import archive
 from jaxnet.io.archive import Archive, FileError, FilePath
 from jaxnet.io.model_file import read_model
-from jaxnet.layers.ensemble import Ensemble
+from jaxnet.layers.ensemble import Committee, Ensemble
 from jaxnet.runtime.model import Model
-from jaxnet.tables.columns import Categories, Column, Ignored, Quantity, encode, positions
+from jaxnet.tables.columns import Categories, Column, Identifier, Ignored, Quantity, encode, positions
 from jaxnet.tables.reading.frames import Kind
 from jaxnet.tables.reading.reader import Notation
 from jaxnet.tables.reading.spelling import listed
@@ -21,6 +22,7 @@ from jaxnet.tables.reading.table import Table, Values
 from jaxnet.tables.targets import Amounts, Classes, Outputs, Targets
 
 _BLOCK = 256
+_REGULARS = "regulars_"
 
 
 @dataclass(frozen=True)
@@ -83,16 +85,34 @@ class Forecast(NamedTuple):
 
 @dataclass(frozen=True)
 class Predictor:
+    """A trained model.
+
+    Attributes:
+        regulars: a second one, which uses the identifiers too, for the rows in which they are known.
+    """
+
     schema: Schema
     ensemble: Ensemble
+    regulars: "Predictor | None" = None
 
     def log_probabilities(self, table: Table) -> list[Outputs]:
         """For each target."""
         classes = self.schema.targets
         assert isinstance(classes, Classes)
-        return classes.log_probabilities(outputs_of(self.ensemble, encode(self.schema.columns, table)))
+        found = classes.log_probabilities(outputs_of(self.ensemble, encode(self.schema.columns, table)))
+        return self._merged(table, self.regulars.log_probabilities(table), found) if self.regulars else found
 
     def amounts(self, table: Table, coverage: float = 0.9) -> Forecast:
+        found = self._amounts(table, coverage)
+        if self.regulars:
+            return Forecast(*self._merged(table, self.regulars.amounts(table, coverage), found))
+        return found
+
+    def _merged(self, table: Table, regular: Sequence[Outputs], new: Sequence[Outputs]) -> list[Outputs]:
+        known = [c.recognises(table.x[c.name]) for c in self.schema.columns if isinstance(c, Identifier)]
+        return [np.where(np.any(known, axis=0)[:, None], *pair) for pair in zip(regular, new, strict=True)]
+
+    def _amounts(self, table: Table, coverage: float) -> Forecast:
         amounts, x = self.schema.targets, encode(self.schema.columns, table)
         assert isinstance(amounts, Amounts)
         if not 0 < coverage <= 0.99:
@@ -123,8 +143,13 @@ class Predictor:
         return Forecast(*np.stack(found, axis=-1))
 
     def save(self, path: FilePath) -> None:
+        entries = self._entries("") | (self.regulars._entries(_REGULARS) if self.regulars else {})
+        archive.write(path, **entries)
+
+    def _entries(self, prefix: str) -> dict[str, Any]:
         model = self.ensemble
-        archive.write(path, net=model.net, params=model.params, state=model.state, table=self.schema)
+        entries = {"net": model.net, "params": model.params, "state": model.state, "table": self.schema}
+        return {prefix + name: entry for name, entry in entries.items()}
 
     @staticmethod
     def read(file: Archive) -> "Predictor":
@@ -133,7 +158,15 @@ class Predictor:
             isinstance(ensemble, Ensemble) and "table" in file and isinstance(schema := file["table"], Schema)
         ):
             raise FileError(f"'{file.path}' holds a model that knows no columns. Open it with jaxnet.load")
-        return Predictor(schema, ensemble)
+        if not any(isinstance(column, Identifier) for column in schema.columns):
+            return Predictor(schema, ensemble)
+        net, params, state, table = (file[_REGULARS + name] for name in ("net", "params", "state", "table"))
+        with file.blamed():
+            if not (isinstance(net, Committee) and isinstance(table, Schema)):
+                raise TypeError("its second ensemble is not one")
+            return Predictor(
+                schema, ensemble, Predictor(table, Ensemble(net, *jax.device_put((params, state))))
+            )
 
 
 def outputs_of(model: Model, x: dict[str, np.ndarray]) -> Outputs:

@@ -12,39 +12,16 @@ from scipy.sparse.csgraph import connected_components
 
 from jaxnet.core.errors import DataError
 from jaxnet.tables.columns import Column
-from jaxnet.tables.reading.spelling import listed, names_identifier, shown, words_of
+from jaxnet.tables.reading.kinds import FEWEST_GROUPS
+from jaxnet.tables.reading.spelling import NUMBERINGS, listed, names_entity, shown, words_of
 from jaxnet.tables.reading.table import Table, Values
 
 Rows = Int[np.ndarray, " rows"]
 Fold = tuple[Rows, Rows]
 """The rows to train on, and those held out."""
 
-_ENTITIES = {
-    "account",
-    "animal",
-    "client",
-    "customer",
-    "email",
-    "employee",
-    "household",
-    "individual",
-    "name",
-}
-_ENTITIES |= {
-    "participant",
-    "patient",
-    "person",
-    "player",
-    "respondent",
-    "speaker",
-    "student",
-    "subject",
-    "user",
-}
-_NUMBERINGS = {"code", "no", "nr", "num", "number", "ref"}
 _TIMES = {"date", "period", "timestamp", "year", "yr"}
 _CYCLES = {"day", "month", "quarter", "t", "time", "week"}
-_FEWEST_GROUPS = 10
 _FEWEST_TIMES = 5
 _FEW_VALUES = 20
 
@@ -55,11 +32,13 @@ class Split(NamedTuple):
     Attributes:
         groups: a number from 0 for each row. Rows with the same one stay together.
         in_time: whether those numbers follow time.
+        copies: where the groups are patients, shops or the like, the smaller groups that copies alone make.
     """
 
     groups: Rows
     description: str
     in_time: bool = False
+    copies: Rows | None = None
 
     def hold_out(self, share: float, labels: np.ndarray | None = None) -> Fold:
         if self.in_time:
@@ -86,7 +65,8 @@ class Split(NamedTuple):
     def take(self, rows: Rows) -> "Split":
         """Unless they follow time, the groups are numbered anew by their first rows."""
         _, first, groups = np.unique(self.groups[rows], return_index=True, return_inverse=True)
-        return self._replace(groups=groups if self.in_time else _numbered(first)[groups])
+        copies = None if self.copies is None else _numbered(self.copies[rows])
+        return self._replace(groups=groups if self.in_time else _numbered(first)[groups], copies=copies)
 
     def _elapsed(self) -> np.ndarray:
         """The share of rows that lie before the middle of each row's group."""
@@ -101,7 +81,9 @@ def _dealt(groups: Rows, shares: Sequence[float], labels: np.ndarray | None) -> 
     """
     sizes, classes = np.bincount(groups), np.zeros(groups.max() + 1, int)
     if labels is not None:
-        classes[groups] = _numbered(labels)
+        numbers = 1 + _numbered(labels)
+        classes[groups] = numbers
+        classes[groups[classes[groups] != numbers]] = 0  # groups of several classes
     order = np.lexsort(
         (np.random.default_rng(0).random(len(sizes)), -sizes // max(len(groups) // 50, 2), classes)
     )
@@ -120,14 +102,12 @@ def choose_split(
     """By the user's groups or time column if there are any, and otherwise by what the table shows."""
     if split == "random":
         return Split(np.arange(table.rows), "rows at random")
-    groups = _copies(table, columns)
-    repeats = table.rows - groups.max() - 1
-    copies = f"copies of rows stay together ({repeats:,})" * bool(repeats)
+    groups = copies = _copies(table, columns)
+    repeats = table.rows - copies.max() - 1
+    copied = f"copies of rows stay together ({repeats:,})" * bool(repeats)
     if table.groups is not None:
-        groups = _joined(groups, table.groups)
-        return Split(
-            groups, _sentence(f"the {len(np.unique(table.groups)):,} given groups stay whole", copies)
-        )
+        given = f"the {len(np.unique(table.groups)):,} given groups stay whole"
+        return Split(_joined(copies, table.groups), _sentence(given, copied), copies=copies)
     names: list[str] = []
     for name in _identifiers(table):
         # Customers and products together may link every row to every other.
@@ -143,8 +123,8 @@ def choose_split(
         # Shops that last through the whole table will be there in its future too.
         if (ends - starts)[groups].mean() > times.max() / 5:
             return Split(times, latest, in_time=True)
-        return Split(_numbered(starts[groups]), _sentence(latest, kept, copies), in_time=True)
-    return Split(groups, _sentence("rows at random", kept, copies))
+        return Split(_numbered(starts[groups]), _sentence(latest, kept, copied), in_time=True)
+    return Split(groups, _sentence("rows at random", kept, copied), copies=copies if names else None)
 
 
 def _sentence(*parts: str) -> str:
@@ -169,9 +149,8 @@ def _copies(table: Table, columns: Sequence[Column]) -> Rows:
     inputs = distinct_rows([values.array for values in used(table, columns)], table.rows)
     whole = distinct_rows([inputs, *table.y.values()], table.rows)
     same_inputs, same_row = np.bincount(inputs)[inputs], np.bincount(whole)[whole]
-    if 2 * (same_row < same_inputs).sum() <= (same_inputs > 1).sum() and not repeats_by_chance(
-        table, columns
-    ):
+    drawn_anew = 2 * (same_row < same_inputs).sum() > (same_inputs > 1).sum()
+    if not (drawn_anew or repeats_by_chance(table, columns)):
         return inputs
     # Then only a target with many values can give a copy away.
     telling = distinct_rows([*table.y.values()], table.rows).max() >= _FEW_VALUES and same_row.mean() <= 10
@@ -207,27 +186,22 @@ def _joined(first: Rows, second: np.ndarray) -> Rows:
 def _identifiers(table: Table) -> Iterator[str]:
     """Columns that name something which has several rows, going by their names or their many codes."""
     for name, values in table.x.items():
-        known = values.array[values.known]
-        if values.kind == "date" or (values.kind == "number" and (values.asked or (known % 1).any())):
-            continue
-        words = [word for word in words_of(name) if word not in _NUMBERINGS]
-        named = names_identifier(name) or (words and {*words} <= _ENTITIES)
-        if not (named or values.kind == "category") or not _FEWEST_GROUPS <= len(
-            found := np.unique(known)
-        ) < len(known):
-            continue
-        if named or (
-            len(found) > max(_FEW_VALUES, len(known) / 12)
-            and all(re.search(r"\d", values.levels[place] or "") for place in found)
-        ):
-            yield name
+        found = (
+            [values.levels[place] or "" for place in np.unique(values.array[values.known])]
+            if values.levels
+            else []
+        )
+        if FEWEST_GROUPS <= len(found) < values.known.sum():
+            many = values.kind == "category" and len(found) > max(_FEW_VALUES, table.rows / 12)
+            if names_entity(name) or (many and all(re.search(r"\d", code) for code in found)):
+                yield name
 
 
 def _ordered(table: Table, share: float) -> Iterator[str]:
     """Columns of times that run one way in at least this share of their steps."""
     for name, values in table.x.items():
         words = {*words_of(name)} if values.kind == "number" else set()
-        if values.kind == "date" or words & _TIMES or (words and words <= _CYCLES | _NUMBERINGS):
+        if values.kind == "date" or words & _TIMES or (words and words <= _CYCLES | NUMBERINGS):
             known = values.array[values.known]
             steps = np.diff(known)[np.diff(known) != 0] > 0
             needed = share if values.kind == "date" or words & _TIMES else 1  # months start over each year

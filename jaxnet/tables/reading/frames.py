@@ -41,6 +41,11 @@ class Source:
         logging.getLogger("jaxnet").warning(message)
 
 
+class Quiet(Source):
+    def say(self, message: str) -> None:
+        pass
+
+
 @dataclass(frozen=True)
 class Cells:
     """One column.

@@ -9,8 +9,9 @@ from jaxnet.tables.reading.arrow import matches, only, pc
 from jaxnet.tables.reading.dates import read_dates
 from jaxnet.tables.reading.frames import Cells, Kind
 from jaxnet.tables.reading.numbers import is_currency, read_numbers, unit_of
-from jaxnet.tables.reading.spelling import GAPS, GAPS_AMONG_NUMBERS, names_identifier, shown
+from jaxnet.tables.reading.spelling import GAPS, GAPS_AMONG_NUMBERS, names_entity, names_identifier, shown
 
+FEWEST_GROUPS = 10
 _SAMPLE = 5000
 _FEW_VALUES = 20
 _WORD = r"[\p{Han}\p{Hiragana}\p{Katakana}]|[\pL\pM]{2,}"
@@ -26,9 +27,17 @@ def trimmed(cells: Cells, kind: Kind, missing: Sequence[str] | None) -> pa.Array
 
 
 def guess_kind(cells: Cells, missing: Sequence[str] | None) -> Kind:
+    """Patients may be numbered, but their numbers are no amounts."""
+    kind = "category" if cells.categorical else _by_cells(cells, missing)
+    if kind == "number" and names_entity(cells.name):
+        texts = trimmed(cells, kind, missing).drop_null()
+        if FEWEST_GROUPS <= len(texts.unique()) < len(texts) and pc.all(matches(texts, r"\d+(\.0)?")).as_py():
+            return "category"
+    return kind
+
+
+def _by_cells(cells: Cells, missing: Sequence[str] | None) -> Kind:
     """Text counts as numbers or dates if most of it does, so that a mistyped cell gets an error."""
-    if cells.categorical:
-        return "category"
     if cells.stored:
         return cells.stored[0]
     texts = trimmed(cells, "number", missing).drop_null()
@@ -52,7 +61,7 @@ def guess_kind(cells: Cells, missing: Sequence[str] | None) -> Kind:
     words = pc.mean(pc.count_substring_regex(texts, _WORD)).as_py()
     kind = "text" if words >= 4 or (words >= 1.5 and 2 * distinct > len(texts)) else "category"
     figures = words < 4 and pc.mean(pc.match_substring_regex(texts, _FIGURE)).as_py() > 0.5
-    if figures and not names_identifier(cells.name):
+    if figures and not (names_identifier(cells.name) or names_entity(cells.name)):
         option = cells.source.kind_option
         cells.source.say(
             f"column {shown(cells.name)} is not taken for numbers or dates, since cells such as "

@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 import pyarrow as pa
 
-from jaxnet.core.errors import suggest
+from jaxnet.core.errors import DataError, suggest
 from jaxnet.core.layer import Config
 from jaxnet.tables.reading.arrow import matches, only, pc
 from jaxnet.tables.reading.dates import ORDERS, as_iso, read_dates
-from jaxnet.tables.reading.frames import Cells, Frame, Kind, Numbers
+from jaxnet.tables.reading.frames import Cells, Frame, Kind, Numbers, Quiet
 from jaxnet.tables.reading.kinds import guess_kind, trimmed
 from jaxnet.tables.reading.numbers import MARKS, is_currency, read_numbers, unit_of
 from jaxnet.tables.reading.spelling import shown
@@ -98,7 +98,7 @@ def read(
     values = []
     for place, (cells, kind, asked, target) in enumerate(columns):
         if kind == "ignore":
-            values.append(Values(kind, np.zeros(len(cells.present)), asked=asked))
+            values.append(_ignored(replace(cells, source=Quiet()), told))
         elif kind in _STYLES:
             array = _complete(written[place], found) if place in written else _stored(cells)
             values.append(Values(kind, _without_marks(array, kind, found), asked=asked))
@@ -107,6 +107,15 @@ def read(
             texts = _as_written(cells, told) if trained else _in_one_spelling(cells, told, target)
             values.append(_coded(texts, kind, asked))
     return values, found
+
+
+def _ignored(cells: Cells, told: Notation) -> Values:
+    """As far as it can be read: a column is often left out just because it cannot."""
+    try:
+        (values,), _ = read([Wanted(cells, guess_kind(cells, told.missing))], told)
+    except (DataError, TypeError):
+        values = Values("number", np.zeros(len(cells.present)))
+    return replace(values, ignored=True)
 
 
 def _written(column: Wanted, told: Notation, trained: Notation | None) -> _Written:

@@ -16,6 +16,25 @@ _WHOLE = re.compile(r"(-?)0*(\d+)(?:[.,]0+)?")
 _FRACTION = re.compile(r"-?\d*[.,]\d+")
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|key|index|row|uuid)|unnamed: 0)|.*[a-z](Id|ID)")
+_ENTITIES = {
+    "account",
+    "animal",
+    "client",
+    "customer",
+    "email",
+    "employee",
+    "individual",
+    "name",
+    "participant",
+}
+_ENTITIES |= {"patient", "person", "player", "respondent", "speaker", "student", "subject", "user"}
+NUMBERINGS = {"code", "no", "nr", "num", "number", "ref"}
+
+
+def names_entity(name: str) -> bool:
+    """Whether the name is that of something which may have several rows, as `PatientNo` and `shop_id` are."""
+    words = [word for word in words_of(name) if word not in NUMBERINGS]
+    return bool(words) and (words[-1] in ("id", "uuid") or {*words} <= _ENTITIES)
 
 
 def names_identifier(name: str) -> bool:

@@ -16,12 +16,14 @@ class Values:
         array: numbers or seconds since 1970, with NaN in gaps; or else each row's place among the `levels`.
         levels: the distinct categories or texts, of which the first is None, for a gap.
         asked: whether the user chose the kind.
+        ignored: whether the user left it out. It may still tell which rows belong together.
     """
 
     kind: Kind
     array: np.ndarray
     levels: tuple[str | None, ...] = ()
     asked: bool = False
+    ignored: bool = False
 
     @property
     def known(self) -> np.ndarray:
