@@ -159,6 +159,11 @@ def test_the_users_marks_replace_the_usual_ones_only_among_categories():
     assert column(["NA", "EU"]).cells.tolist() == [None, "EU"]
 
 
+def test_capitals_matter_in_codes_and_not_in_words():
+    codes = ["Mb", "MB", "AaBb", "aabb", "xYzQ", "XyzQ"]
+    assert column(["North", "NORTH", "north", "North", *codes]).cells.tolist() == ["North"] * 4 + codes
+
+
 def test_unusual_dtypes():
     views = pa.table({"a": pa.array(["x", None], pa.string_view())})
     assert read_all(views)[0][0].cells.tolist() == ["x", None]

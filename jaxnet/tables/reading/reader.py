@@ -14,7 +14,7 @@ from jaxnet.tables.reading.dates import ORDERS, as_iso, read_dates
 from jaxnet.tables.reading.frames import Cells, Frame, Kind, Numbers, Quiet
 from jaxnet.tables.reading.kinds import guess_kind, trimmed
 from jaxnet.tables.reading.numbers import MARKS, is_currency, read_numbers, unit_of
-from jaxnet.tables.reading.spelling import shown
+from jaxnet.tables.reading.spelling import in_one_case, shown
 from jaxnet.tables.reading.table import Values
 
 _STYLES = {"number": "decimal", "date": "dates"}
@@ -227,12 +227,15 @@ def _as_written(cells: Cells, told: Notation) -> pa.Array:
 
 
 def _in_one_spelling(cells: Cells, told: Notation, target: bool) -> pa.Array:
-    """Whichever program wrote them: 3 for 3.0, and True for TRUE."""
+    """Whichever program wrote them: 3 for 3.0, True for TRUE, and North for the odd NORTH."""
     # Where empty cells are the gaps, NA may well be North America.
     missing = () if told.missing is None and not (target or cells.present.all()) else told.missing
     coded = pc.dictionary_encode(trimmed(cells, "category", missing))
     levels = pc.replace_substring_regex(pc.utf8_normalize(coded.dictionary, "NFC"), r"^(-?\d+)[.,]0$", r"\1")
     levels = pc.if_else(matches(levels, "(?i:true|false)"), pc.utf8_capitalize(levels), levels)
+    if len(pc.utf8_lower(pc.utf8_normalize(levels, "NFKC")).unique()) < len(levels):
+        counts = np.bincount(np.asarray(coded.indices.drop_null()))
+        levels = pa.array(in_one_case(levels.to_pylist(), counts))
     return levels.take(coded.indices)
 
 

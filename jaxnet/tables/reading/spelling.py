@@ -82,6 +82,20 @@ def places(found: Iterable[str | None], known: Sequence[str | None], any_case: b
     ]
 
 
+def in_one_case(texts: Sequence[str], counts: np.ndarray) -> list[str]:
+    """Words in their commonest capitals. In short codes, such as Mb and MB or Aa and aa, capitals matter."""
+
+    def key(text: str) -> str:
+        plain = folded(text)
+        word = len({*filter(str.isalpha, plain)}) > 2 or plain == "no"
+        return (
+            plain if word and text in (text.lower(), text.upper(), text.title(), text.capitalize()) else text
+        )
+
+    commonest = {key(text): text for _, text in sorted(zip(counts, texts, strict=True))}
+    return [commonest[key(text)] for text in texts]
+
+
 def folded(text: str) -> str:
     """The same whatever the capitals, the spaces and the way in which accents are stored."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
