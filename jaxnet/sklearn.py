@@ -26,7 +26,7 @@ from jaxnet.tables.reading.table import Table
 from jaxnet.tables.reading.totals import are_totals
 from jaxnet.tables.recipe import MEMBERS, Settings, seed_from
 from jaxnet.tables.splits import choose_split
-from jaxnet.tables.targets import Classes, labels_of, weights_of_classes
+from jaxnet.tables.targets import Classes, labels_of, numbers_of, weights_of_classes
 
 __all__ = ["NetClassifier", "NetRegressor", "load"]
 
@@ -221,13 +221,23 @@ class NetClassifier(ClassifierMixin, _Net):
     def predict(self, X: Any) -> np.ndarray:
         """The likeliest label, with a column for each target if there are several."""
         scores = self._log_probabilities(X)
-        classes = self.classes_ if len(scores) > 1 else [self.classes_]
-        labels = [known[score.argmax(axis=1)] for known, score in zip(classes, scores, strict=True)]
+        labels = [known[score.argmax(axis=1)] for known, score in zip(self._labels, scores, strict=True)]
         return np.stack(labels, axis=1) if len(labels) > 1 else labels[0]
 
     def predict_proba(self, X: Any) -> Any:
         """Probabilities in the order of `classes_`, or a list of such arrays for several targets."""
         return _one_or_all([np.exp(scores) for scores in self._log_probabilities(X)])
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy. Unlike scikit-learn's, it also takes labels that are dates or decimals."""
+        scores = self._log_probabilities(X)
+        triples = zip(scores, _beside(len(scores[0]), "y", y), self._labels, strict=True)
+        right = [one.argmax(axis=1) == numbers_of(labels_of(cells), labels) for one, cells, labels in triples]
+        return float(np.average(np.all(right, axis=0), weights=sample_weight))
+
+    @property
+    def _labels(self) -> list[np.ndarray]:
+        return self.classes_ if isinstance(self.classes_, list) else [self.classes_]
 
     def _log_probabilities(self, X: Any) -> list[np.ndarray]:
         table = self._new_rows(X)

@@ -117,6 +117,7 @@ def with_line(number, text):
         (CLEAN.replace("kind", "kinds"), "no column 'kind'. Did you mean 'kinds'"),
         (CLEAN.replace("city", "kind"), "two columns named 'kind'"),
         ("\n".join(LINES[1:]), "add --no-header"),
+        (CLEAN + "\n1,Köln,2023-01-01\n", "line 103: expected 5 cells"),
         (CLEAN + "1,Köln,2023-01-01\n", "line 102: expected 5 cells"),
         (
             CLEAN.encode() + "1,Köln,2023-01-01,True,None".encode("cp1252"),

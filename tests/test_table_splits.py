@@ -67,6 +67,7 @@ def test_ordinary_columns_are_no_identifiers_and_no_times():
         month=np.arange(ROWS) % 12,
         born=DAYS[WHO],
     )
+    x["clock"] = [f"{row % 24}:00" for row in range(ROWS)]
     assert split_of(x).description == "rows at random"
 
 

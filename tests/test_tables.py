@@ -349,9 +349,10 @@ def test_each_shop_keeps_its_own_slope_beyond_the_range():
 
 def test_few_distinct_rows_are_all_learned():
     bits = np.random.default_rng(0).integers(2, size=(5000, 3))
-    y = pd.DataFrame({"parity": bits.sum(1) % 2 == 1, "count": bits.sum(1).astype(str)})
+    y = pd.DataFrame({"parity": bits.sum(1) % 2 == 1, "count": [*map(Decimal, bits.sum(1).tolist())]})
     model = NetClassifier(members=2, random_state=0).fit(bits, y, sample_weight=np.full(5000, 1e-6))
     assert (model.predict(bits) == y.to_numpy()).all()
+    assert model.score(bits, y.assign(count=Decimal(1))) == (bits.sum(1) == 1).mean()
     assert [p.shape for p in model.predict_proba(bits[:1])] == [(1, 2), (1, 4)]
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxnet.core.layer import Config
+from jaxnet.core.config import Config
 from jaxnet.tables.reading import spelling
 from jaxnet.tables.reading.frames import Kind, Numbers
 from jaxnet.tables.reading.table import Table, Values

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Float
 
-from jaxnet.core.layer import Config
+from jaxnet.core.config import Config
 from jaxnet.tables.reading.frames import Numbers
 from jaxnet.tables.ridge import Matrix, features, ridge, times
 from jaxnet.tables.splits import Split

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxnet.core.layer import Config
+from jaxnet.core.config import Config
 from jaxnet.io import archive
 from jaxnet.io.archive import Archive, FileError, FilePath
 from jaxnet.io.model_file import read_model

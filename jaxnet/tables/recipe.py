@@ -10,6 +10,7 @@ from sklearn.utils import check_random_state
 from jaxnet.core.graph import Graph, Node
 from jaxnet.core.layer import Layer
 from jaxnet.core.sequential import Sequential
+from jaxnet.initializers import Normal
 from jaxnet.layers.activations import SiLU
 from jaxnet.layers.dense import Dense
 from jaxnet.layers.dropout import Dropout
@@ -61,7 +62,9 @@ def network(x: dict[str, np.ndarray], ids: int, targets: Targets, body: Layer | 
     if body is None:
         hidden = [Dense(128 if _answers(rows, targets) < 100_000 else 256), SiLU()]
         body = Sequential(*(hidden + [Dropout(0.1)] * isinstance(targets, Classes)) * 3)
-    rest = {"body": body, "head": Dense(math.prod(targets.shape)), "outputs": Reshape(targets.shape)}
+    # Members start from the trend, or from even odds, and so add no noise if they stop early.
+    head = Dense(math.prod(targets.shape), initializer=Normal(0.0))
+    rest = {"body": body, "head": head, "outputs": Reshape(targets.shape)}
     for name, layer in rest.items():
         nodes.append(Node(name, layer, nodes[-1].name))
     return Graph(tuple(nodes), tuple(x))

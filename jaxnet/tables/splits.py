@@ -20,8 +20,8 @@ Rows = Int[np.ndarray, " rows"]
 Fold = tuple[Rows, Rows]
 """The rows to train on, and those held out."""
 
-_TIMES = {"date", "period", "timestamp", "year", "yr"}
-_CYCLES = {"day", "month", "quarter", "t", "time", "week"}
+_TIMES = {"date", "timestamp", "year", "yr"}
+_CYCLES = {"day", "month", "period", "quarter", "t", "time", "week"}
 _FEWEST_TIMES = 5
 _FEW_VALUES = 20
 
@@ -204,7 +204,9 @@ def _ordered(table: Table, share: float) -> Iterator[str]:
         if values.kind == "date" or words & _TIMES or (words and words <= _CYCLES | NUMBERINGS):
             known = values.array[values.known]
             steps = np.diff(known)[np.diff(known) != 0] > 0
-            needed = share if values.kind == "date" or words & _TIMES else 1  # months start over each year
+            # Months start over each year, and the clock each day.
+            cycles = not words & _TIMES if values.kind == "number" else (known // 86_400 == 0).all()
+            needed = 1 if cycles else share
             if len(np.unique(known)) >= _FEWEST_TIMES and max(steps.mean(), (~steps).mean()) >= needed:
                 yield name
 

@@ -12,8 +12,8 @@ import pyarrow as pa
 from jaxtyping import Float, Int
 from sklearn.utils.multiclass import check_classification_targets
 
+from jaxnet.core.config import Config
 from jaxnet.core.errors import DataError
-from jaxnet.core.layer import Config
 from jaxnet.losses.classification import CrossEntropy
 from jaxnet.losses.regression import mean_squared_error
 from jaxnet.tables.noise import Noise

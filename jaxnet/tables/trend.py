@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxnet.core.layer import Config
+from jaxnet.core.config import Config
 from jaxnet.tables.reading.frames import Numbers
 from jaxnet.tables.ridge import Fit, Matrix, features, ridge, times
 from jaxnet.tables.splits import Fold

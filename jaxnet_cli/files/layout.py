@@ -107,18 +107,21 @@ def _width(header: Record, rows: list[Record]) -> int:
 
 
 def without_footer(body: bytes, layout: Layout) -> bytes:
-    """Notes below a table do not have its width, or else are lone sentences that an empty row sets apart."""
-    end, sure = len(body), True
+    """Notes below a table are sentences, or lone cells, that an empty row sets apart.
+
+    A sentence with no separator at all cannot be a row, and so needs no empty one above it.
+    """
+    end, noted, plain = len(body), False, True
     for start in _last_starts(body) if layout.width > 1 else ():
         line = body[start : body.index(b"\n", start)]
         row = next(records(line, layout.separator), Record(0, 0, []))
-        prose = _filled(row) == 1 and _PROSE.match(row.cells[0])
-        if line.count(b'"') % 2 or (len(row.cells) == layout.width and _filled(row) and not prose):
-            break
-        sure = sure and (not _filled(row) or bool(prose and len(row.cells) == 1))
-        if start and (
-            sure if _filled(row) else body[start:].translate(None, f"{layout.separator} \n".encode())
-        ):
+        if _filled(row):
+            prose, lone = bool(_PROSE.match(row.cells[0])), len(row.cells) == 1
+            note = lone or (prose and (len(row.cells) != layout.width or _filled(row) == 1))
+            if not note or line.count(b'"') % 2:
+                break
+            noted, plain = True, plain and prose and lone
+        if start and noted and (plain or not _filled(row)):
             end = start
     return body[:end]
 

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 import pyarrow as pa
 
+from jaxnet.core.config import Config
 from jaxnet.core.errors import DataError, suggest
-from jaxnet.core.layer import Config
 from jaxnet.tables.reading.arrow import matches, only, pc
 from jaxnet.tables.reading.dates import ORDERS, as_iso, read_dates
 from jaxnet.tables.reading.frames import Cells, Frame, Kind, Numbers, Quiet
