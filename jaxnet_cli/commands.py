@@ -51,7 +51,8 @@ def train(args: Namespace) -> None:
         rows, held = split.hold_out(args.test, next(iter(table.y.values())) if classes else None)
         training, test = table.take(rows), table.take(held)
         say(f"training on {training.rows:,} rows, to score the other {test.rows:,}")
-        rehearsal = learn(training, classes, settings, split.take(rows))
+        inner = split._replace(within=None) if split.in_time else split  # every scored row is a later one
+        rehearsal = learn(training, classes, settings, inner.take(rows))
         found = _scores(args, rehearsal.predictor, test, training)
     say(f"training on all {table.rows:,} rows")
     final = learn(table, classes, settings, split)

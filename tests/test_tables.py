@@ -347,6 +347,20 @@ def test_each_shop_keeps_its_own_slope_beyond_the_range():
     assert model.predict(far) == pytest.approx([4000, 20_000], rel=0.03)
 
 
+@pytest.mark.slow
+def test_gaps_in_the_past_get_narrower_intervals_than_the_future(tmp_path):
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({"year": 1960 + np.arange(2400) // 40})
+    y = rng.normal(0, 3, 60)[x["year"] - 1960] + rng.normal(size=2400)
+    NetRegressor(members=4, random_state=0).fit(x[::2], y[::2]).save(tmp_path / "model")
+    model = load(tmp_path / "model")
+    low, high = model.predict_interval(x[1::2])
+    assert 0.86 < ((low <= y[1::2]) & (y[1::2] <= high)).mean() < 0.94
+    assert np.subtract(*model.predict_interval(pd.DataFrame({"year": [2020]}))[::-1]) > 2 * np.median(
+        high - low
+    )
+
+
 def test_few_distinct_rows_are_all_learned():
     bits = np.random.default_rng(0).integers(2, size=(5000, 3))
     y = pd.DataFrame({"parity": bits.sum(1) % 2 == 1, "count": [*map(Decimal, bits.sum(1).tolist())]})

@@ -147,9 +147,6 @@ class Identifier(Categories):
     def parts(self, values: Values) -> Iterator[Part]:
         yield from ()
 
-    def recognises(self, values: Values) -> Flags:
-        return (self._ids(values) > 0) & values.known
-
 
 @dataclass(frozen=True)
 class Words(Config):

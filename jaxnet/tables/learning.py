@@ -10,7 +10,7 @@ from jaxnet.core import paths
 from jaxnet.layers.ensemble import Ensemble
 from jaxnet.runtime.chunks import take
 from jaxnet.tables import recipe
-from jaxnet.tables.columns import Categories, Column, Identifier, encode, learn_columns, positions
+from jaxnet.tables.columns import Categories, Column, Identifier, Quantity, encode, learn_columns, positions
 from jaxnet.tables.noise import Noise
 from jaxnet.tables.predictor import Predictor, Schema, outputs_of
 from jaxnet.tables.reading.table import Table
@@ -40,16 +40,17 @@ def learn(table: Table, classes: bool, settings: Settings, split: Split) -> Lear
     predictor, runs = _learn(table, general, classes, split, settings)
     if split.in_time and table.rows >= _FEWEST_TO_REHEARSE:
         predictor = _for_later_rows(predictor, table, split, settings)
-    # What is known of a patient helps with that patient's next row, and no split by patients can show it.
-    if split.copies is not None and general != columns:
-        by_rows = Split(split.copies, split.description)
-        predictor = replace(predictor, regulars=_learn(table, columns, classes, by_rows, settings)[0])
+    # What is known of a patient or a period helps with its other rows, and this split cannot show how much.
+    time = next((c.name for c in columns if c.name == split.time and isinstance(c, Quantity)), None)
+    if split.within is not None and (time or general != columns):
+        regulars, _ = _learn(table, columns, classes, Split(split.within, split.description), settings)
+        predictor = Predictor(replace(predictor.schema, time=time), predictor.ensemble, regulars)
     return Learned(predictor, runs)
 
 
 def _for_new_groups(column: Column, table: Table, split: Split) -> Column:
     """Categories that each belong to one group are never met in a held-out one."""
-    if split.copies is None or not isinstance(column, Categories):
+    if split.within is None or split.in_time or not isinstance(column, Categories):
         return column
     known = table.x[column.name].known
     places = table.x[column.name].array[known]

@@ -33,6 +33,7 @@ class Schema(Config):
         named: whether the columns came with names.
         missing: with `decimal_comma`, all that files without a `notation` know of one.
         layout: the command line's options for splitting the training file into cells.
+        time: the column that put the training rows in order.
     """
 
     columns: tuple[Column, ...]
@@ -42,6 +43,7 @@ class Schema(Config):
     decimal_comma: bool = False
     notation: Notation = Notation()  # noqa: RUF009
     layout: tuple[tuple[str, str | bool], ...] = ()
+    time: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,6 +61,15 @@ class Schema(Config):
     def kinds(self) -> dict[str, Kind]:
         """Of the columns that the model uses."""
         return {column.name: column.kind for column in self.columns if not isinstance(column, Ignored)}
+
+    @property
+    def anchors(self) -> list[Identifier | Quantity]:
+        """The columns that tell whether a row's patient, shop or period was trained on."""
+        return [
+            c
+            for c in self.columns
+            if isinstance(c, Identifier) or (isinstance(c, Quantity) and c.name == self.time)
+        ]
 
     def unfamiliar(self, table: Table) -> list[str]:
         """Sentences that count the rows which are unlike any in training."""
@@ -88,7 +99,7 @@ class Predictor:
     """A trained model.
 
     Attributes:
-        regulars: a second one, which uses the identifiers too, for the rows in which they are known.
+        regulars: a second one, for rows whose identifier or period was trained on.
     """
 
     schema: Schema
@@ -109,7 +120,7 @@ class Predictor:
         return found
 
     def _merged(self, table: Table, regular: Sequence[Outputs], new: Sequence[Outputs]) -> list[Outputs]:
-        known = [c.recognises(table.x[c.name]) for c in self.schema.columns if isinstance(c, Identifier)]
+        known = [table.x[c.name].known & ~c.unfamiliar(table.x[c.name]) for c in self.schema.anchors]
         return [np.where(np.any(known, axis=0)[:, None], *pair) for pair in zip(regular, new, strict=True)]
 
     def _amounts(self, table: Table, coverage: float) -> Forecast:
@@ -158,7 +169,7 @@ class Predictor:
             isinstance(ensemble, Ensemble) and "table" in file and isinstance(schema := file["table"], Schema)
         ):
             raise FileError(f"'{file.path}' holds a model that knows no columns. Open it with jaxnet.load")
-        if not any(isinstance(column, Identifier) for column in schema.columns):
+        if not schema.anchors:
             return Predictor(schema, ensemble)
         net, params, state, table = (file[_REGULARS + name] for name in ("net", "params", "state", "table"))
         with file.blamed():

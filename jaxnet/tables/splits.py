@@ -31,14 +31,18 @@ class Split(NamedTuple):
 
     Attributes:
         groups: a number from 0 for each row. Rows with the same one stay together.
-        in_time: whether those numbers follow time.
-        copies: where the groups are patients, shops or the like, the smaller groups that copies alone make.
+        time: the column whose order those numbers follow, if any.
+        within: smaller groups, for a model of rows whose patient, shop or period was trained on.
     """
 
     groups: Rows
     description: str
-    in_time: bool = False
-    copies: Rows | None = None
+    time: str | None = None
+    within: Rows | None = None
+
+    @property
+    def in_time(self) -> bool:
+        return self.time is not None
 
     def hold_out(self, share: float, labels: np.ndarray | None = None) -> Fold:
         if self.in_time:
@@ -65,8 +69,8 @@ class Split(NamedTuple):
     def take(self, rows: Rows) -> "Split":
         """Unless they follow time, the groups are numbered anew by their first rows."""
         _, first, groups = np.unique(self.groups[rows], return_index=True, return_inverse=True)
-        copies = None if self.copies is None else _numbered(self.copies[rows])
-        return self._replace(groups=groups if self.in_time else _numbered(first)[groups], copies=copies)
+        within = None if self.within is None else _numbered(self.within[rows])
+        return self._replace(groups=groups if self.in_time else _numbered(first)[groups], within=within)
 
     def _elapsed(self) -> np.ndarray:
         """The share of rows that lie before the middle of each row's group."""
@@ -107,7 +111,7 @@ def choose_split(
     copied = f"copies of rows stay together ({repeats:,})" * bool(repeats)
     if table.groups is not None:
         given = f"the {len(np.unique(table.groups)):,} given groups stay whole"
-        return Split(_joined(copies, table.groups), _sentence(given, copied), copies=copies)
+        return Split(_joined(copies, table.groups), _sentence(given, copied), within=copies)
     names: list[str] = []
     for name in _identifiers(table):
         # Customers and products together may link every row to every other.
@@ -122,9 +126,9 @@ def choose_split(
         np.maximum.at(ends, groups, times)
         # Shops that last through the whole table will be there in its future too.
         if (ends - starts)[groups].mean() > times.max() / 5:
-            return Split(times, latest, in_time=True)
-        return Split(_numbered(starts[groups]), _sentence(latest, kept, copied), in_time=True)
-    return Split(groups, _sentence("rows at random", kept, copied), copies=copies if names else None)
+            return Split(times, latest, time, copies)
+        return Split(_numbered(starts[groups]), _sentence(latest, kept, copied), time, groups)
+    return Split(groups, _sentence("rows at random", kept, copied), within=copies if names else None)
 
 
 def _sentence(*parts: str) -> str:
