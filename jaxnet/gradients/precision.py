@@ -11,6 +11,9 @@ from jaxnet.core.arrays import floats
 from jaxnet.core.graph import is_graph
 from jaxnet.core.layer import Context, Layer, Params, Pass, State, Wrapper, pull_back
 from jaxnet.core.paths import Tree
+from jaxnet.runtime.device import on_cpu
+
+_CACHED_VALUES = 2**19  # a smaller array stays in a CPU's cache, and narrowing it would only take time
 
 
 def mixed(net: Layer, exact: frozenset[str], manual: bool) -> Layer:
@@ -70,6 +73,7 @@ class _Stored:
 def _stored(cache: Tree, activations: Tree) -> Tree:
     """Arrays that are smaller than a layer's activations, such as its statistics, stay as they are."""
     least = min((a.size for a in jax.tree.leaves(floats(activations))), default=0)
+    least = max(least, _CACHED_VALUES if on_cpu() else 0)
 
     def of(leaf: Any) -> Any:
         if not (

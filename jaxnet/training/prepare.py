@@ -23,7 +23,7 @@ from jaxnet.training.options import DataOptions, StepOptions
 from jaxnet.training.run import Latest, Run
 from jaxnet.training.step.carry import Carry, Traits
 from jaxnet.training.step.devices import Devices
-from jaxnet.training.step.freezing import frozen_paths, with_fixed_statistics
+from jaxnet.training.step.freezing import frozen_paths, learned_statistics, with_fixed_statistics
 from jaxnet.training.step.measuring import measure, with_fresh
 from jaxnet.training.step.own import OwnStep, Step
 from jaxnet.training.step.recipe import Recipe, default_epochs, suited_recipe
@@ -136,8 +136,11 @@ def make_step(
         objective = replace(data.objective, net=make_objective(model_of(start, shapes).net, options.loss).net)
         return OwnStep(objective, options.augment, devices, start)
     optimizer, model = options.optimizer, given_model(start)
+    frozen = frozen_paths(options.freeze, options.trainable, shapes.params, shapes.state)
     if optimizer is None:
         optimizer = suited_recipe(model.params) if model and not first_rules else Recipe()
+        # A batch's own statistics would change a large trained network's features at once.
+        frozen |= learned_statistics(model.state) if model and optimizer != Recipe() else set()
     elif isinstance(optimizer, Recipe) and type(optimizer) is not Recipe:  # the user's own, used as given
         optimizer = optimizer.build(
             (epochs or default_epochs(data.steps_per_epoch(rows))) * data.steps_per_epoch(rows)
@@ -146,7 +149,6 @@ def make_step(
         raise TypeError(
             f"optimizer must be one of optax's, such as optax.adam(1e-3), or a jn.Recipe; got {optimizer!r}"
         )
-    frozen = frozen_paths(options.freeze, options.trainable, shapes.params, shapes.state)
     net = with_fixed_statistics(network_of(start), frozen, shapes.state)
     objective = make_objective(
         net, options.loss, (), options.penalty, options.backprop, bool(options.precision)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxnet.core import paths, walk
+from jaxnet.core.arrays import on_host
 from jaxnet.core.layer import Context, Layer, Params, Pass, State, Wrapper
 from jaxnet.core.paths import Tree
 
@@ -30,6 +31,14 @@ def frozen_paths(
             + ("every parameter is frozen" if frozen else "the network has no parameters")
         )
     return frozen
+
+
+def learned_statistics(state: State) -> set[str]:
+    """The paths of the running means and variances that have seen data."""
+    arrays = paths.flatten(state)
+    nodes = (path.removesuffix("mean") for path in arrays if path.rpartition("/")[2] == "mean")
+    seen = (node for node in nodes if node + "variance" in arrays and on_host(arrays[node + "mean"]).any())
+    return {node + name for node in seen for name in ("mean", "variance")}
 
 
 def with_fixed_statistics(net: Layer, frozen: frozenset[str], state: State) -> Layer:
