@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow test-extended lint docs bench
+.PHONY: demo test test-slow test-extended lint docs bench accelerator
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
@@ -28,6 +28,14 @@ docs: $(VENV)/.docs
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks
+
+# Installs nothing, so that it needs no network: see docs/scale.md. It ends within nine minutes.
+INSTALLED = $(or $(wildcard $(BIN)/python),$(PYTHON))
+WORKLOADS ?= accelerator
+accelerator:
+	timeout 100 $(INSTALLED) -m pytest tests/test_device.py; tests=$$?; \
+	$(INSTALLED) -m benchmarks $(WORKLOADS) --only jaxnet,torch,torch.compile,flax --rounds 3 --seconds 400 \
+		--table out/accelerator.md && exit $$tests
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

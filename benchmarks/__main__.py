@@ -13,10 +13,11 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.contenders import CONTENDERS, takes_part
-from benchmarks.worker import Worker, WorkerError
+from benchmarks.worker import Expired, Worker, WorkerError
 from benchmarks.workloads import GROUPS, WORKLOADS
 
 SETTLE_SECONDS = 0.05  # thread pools spin for a moment after their last task
+COMPILING_SHARE = 0.75  # of a time limit, after which torch.compile leaves the rest to the others
 RACE_GOAL, RACE_EPOCHS = 0.89, (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 16, 24, 40)
 
 
@@ -32,6 +33,8 @@ def parse() -> argparse.Namespace:
         help=f"any of {', '.join(CONTENDERS)}, or all (default: all but torch.compile)",
     )
     add("--json", type=Path, metavar="FILE", help="write the JSON here instead of printing it")
+    add("--table", type=Path, metavar="FILE", help="write the Markdown tables here too")
+    add("--seconds", type=float, metavar="N", help="stop measuring after this long (torch.compile sooner)")
     add("--rounds", type=int, default=5, metavar="N", help="timed rounds (default: 5)")
     add("--torch-python", default=sys.executable, metavar="PATH", help="a Python with PyTorch")
     add("--fashion-mnist", type=Path, metavar="FOLDER", help="race to 89%% on these IDX .gz files")
@@ -69,7 +72,11 @@ def noting_errors(row: dict):
         yield
     except WorkerError as error:
         print(error, file=sys.stderr)
-        row.update(status="error", error=str(error))
+        row.update(
+            {"status": "out of time"}
+            if isinstance(error, Expired)
+            else {"status": "error", "error": str(error)}
+        )
 
 
 def measure(name: str, workers: dict[str, Worker], rows: dict[str, dict], rounds: int) -> None:
@@ -110,6 +117,8 @@ def main() -> int:
     libraries, workloads, racers = {c: {} for c in args.only}, {}, {}
     with ExitStack() as stack:
         workers = {c: stack.enter_context(Worker(python)) for c, python in pythons.items()}
+        for contender, worker in workers.items() if args.seconds else ():
+            worker.expire(args.seconds * (COMPILING_SHARE if contender == "torch.compile" else 1))
         for contender, row in libraries.items():
             with noting_errors(row):
                 version = workers[contender].call("load", contender, device)
@@ -129,9 +138,12 @@ def main() -> int:
     if racers:
         results["to_89"] = report.compare_race(racers)
     print(report.markdown(results))
+    if args.table:
+        args.table.parent.mkdir(parents=True, exist_ok=True)
+        args.table.write_text(report.markdown(results) + "\n")
     if args.json:
         args.json.write_text(json.dumps(results, indent=1) + "\n")
-    else:
+    elif not args.table:
         print(f"\n```json\n{json.dumps(results)}\n```")
     groups = [libraries, racers, *(result["contenders"] for result in workloads.values())]
     return int(any("error" in row for rows in groups for row in rows.values()))

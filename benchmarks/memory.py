@@ -21,6 +21,7 @@ FEW_ROWS = 4 * MLP.batch + 1  # with a short last batch, so that the same progra
 FLAT = 1.1  # a peak counts as flat if ten times the data raises it by no more than this factor
 SAVING = 0.9  # Remat must bring the peak below this share, which noise alone does not
 DEPTH, DEEP_WIDTH, DEEP_BATCH = 16, 128, 16_384
+LARGE_DEPTH, LARGE_WIDTH, COPIES = 6, 4096, 5
 
 
 def examples(rows: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -72,6 +73,14 @@ def run_case(case: str, rows: int, folder: str) -> None:
             fit(net, x, np.concatenate(labels), batch_size=MLP.batch)
         case "batches":
             fit(net, Batches(rows))
+        case "Adam" | "Adam, 100M weights":
+            sizes = [LARGE_WIDTH if case != "Adam" else 8] * (LARGE_DEPTH + 1)
+            x = np.ones((rows, sizes[0]), np.float32)
+            fit(jn.blocks.mlp(sizes[1:]), x, np.zeros(rows, int), batch_size=16)
+        case "wide rows" | "wide rows in bfloat16":
+            x, y = examples(rows)
+            net = jn.blocks.mlp([4 * DEEP_WIDTH] * DEPTH + [10], activation=jn.GELU())
+            fit(net, x, y, batch_size=rows, precision=None if case == "wide rows" else "bfloat16")
         case "deep" | "deep with Remat":
             block = jn.Sequential(jn.Dense(4 * DEEP_WIDTH), jn.GELU(), jn.Dense(DEEP_WIDTH))
             blocks = [jn.Residual(block if case == "deep" else jn.Remat(block))] * DEPTH
@@ -103,6 +112,12 @@ def compare(case: str, rows: int) -> list[dict]:
     if case == "remat":
         base, run = measure("deep", DEEP_BATCH), measure("deep with Remat", DEEP_BATCH)
         kind, factor, extra = "resident", SAVING, 0
+    elif case == "bfloat16":
+        base, run = measure("wide rows", DEEP_BATCH), measure("wide rows in bfloat16", DEEP_BATCH)
+        kind, factor, extra = "resident", SAVING, 0
+    elif case == "adam":
+        base, run = measure("Adam", 64), measure("Adam, 100M weights", 64)
+        kind, factor, extra = "resident", 1, COPIES * 4 * LARGE_DEPTH * LARGE_WIDTH**2 / MB
     elif case in ("memmap", "batches"):
         base, run = measure(case, rows // 2), measure(case, 10 * (rows // 2))
         kind, factor, extra = "anonymous", FLAT, 0
@@ -125,7 +140,7 @@ def line(result: dict) -> list[str]:
 
 
 def main() -> int:
-    cases = ["fit", "model(x)", "evaluate", "memmap", "batches", "remat"]
+    cases = ["fit", "model(x)", "evaluate", "memmap", "batches", "remat", "bfloat16", "adam"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.memory", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=cases, default=cases)
     parser.add_argument("--megabytes", type=int, default=300, help="of data (default: 300)")
@@ -138,7 +153,8 @@ def main() -> int:
     print(table(header, [line(result) for result in results]))
     print(
         "\nEach limit is drawn from the row above it: that plus twice the data for arrays, "
-        f"{FLAT - 1:.0%} more for streamed data, and {1 - SAVING:.0%} less for Remat."
+        f"{FLAT - 1:.0%} more for streamed data, {1 - SAVING:.0%} less for Remat and bfloat16, "
+        f"and {COPIES} copies of the weights more for Adam."
     )
     if args.json:
         args.json.write_text(json.dumps(results, indent=1) + "\n")

@@ -9,6 +9,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import timeit
 import traceback
 from importlib import import_module, util
@@ -40,16 +41,33 @@ class WorkerError(Exception):
     pass
 
 
+class Expired(WorkerError):
+    pass
+
+
 class Worker(subprocess.Popen):
+    expired = False
+
     def __init__(self, python: str = sys.executable):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
         super().__init__([python, "-m", __name__], cwd=ROOT, env=environment(), **pipes)
+
+    def expire(self, seconds: float) -> None:
+        """End the worker after this long, whatever it is doing then."""
+
+        def end():
+            self.expired = True
+            self.kill()
+
+        timer = threading.Timer(seconds, end)
+        timer.daemon = True
+        timer.start()
 
     def call(self, method: str, *args):
         if self.poll() is None:
             print(json.dumps([method, args]), file=self.stdin)
         if not (line := self.stdout.readline()):
-            raise WorkerError(f"the worker ended with status {self.wait()}")
+            raise (Expired if self.expired else WorkerError)(f"the worker ended with status {self.wait()}")
         result, error = json.loads(line)
         if error:
             raise WorkerError(error)

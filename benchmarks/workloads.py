@@ -185,4 +185,5 @@ ACCELERATOR = {
     "sweep-1024": replace(MAIN["sweep"], members=1024),
 }
 WORKLOADS = MAIN | UNTUNED | BFLOAT16 | ACCELERATOR
-GROUPS = {"main": [*MAIN], "untuned": [*UNTUNED], "bfloat16": [*BFLOAT16], "accelerator": [*ACCELERATOR]}
+GROUPS = {"main": [*MAIN], "untuned": [*UNTUNED], "bfloat16": [*BFLOAT16]}
+GROUPS["accelerator"] = ["mlp", "lstm", "transformer", *reversed(ACCELERATOR)]

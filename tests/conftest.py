@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 3)
+# Accelerators multiply with fewer digits by default. test_device.py tests at that default.
 jax.config.update("jax_default_matmul_precision", "highest")
 os.environ["MPLBACKEND"] = "agg"
 

@@ -1,5 +1,6 @@
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import optax
 import pytest
+import released_runs
 from helpers import CE, assert_close, assert_same_run, blobs, initial, noisy_net
 
 import jaxnet as jn
@@ -212,3 +214,13 @@ def test_float32_data_with_float64_enabled_and_an_average_resume(tmp_path, float
     options = {"optimizer": None, "x": 100 + X, "average": 0.9, "freeze": "dense_1/b"}
     train(tmp_path, callbacks=[lambda run: True], **options)
     assert_same_run(train(tmp_path, **options), train(None, **options))
+
+
+@pytest.mark.parametrize("name", released_runs.RUNS)
+def test_a_run_that_the_first_release_began_ends_as_it_did_there(name, tmp_path):
+    fixtures = Path(__file__).parent / "fixtures" / "runs"
+    shutil.copytree(fixtures / name, tmp_path, dirs_exist_ok=True)
+    released_runs.train(name, checkpoint=tmp_path, callbacks=[jn.Every(lambda run: True, steps=10)])
+    assert_close(
+        released_runs.train(name, checkpoint=tmp_path).history, dict(np.load(fixtures / f"{name}.npz")), 1e-4
+    )

@@ -15,6 +15,7 @@ from helpers import CE, MSE, assert_close, assert_same_run, blobs, compilations,
 from sklearn.preprocessing import OneHotEncoder
 
 import jaxnet as jn
+from jaxnet.gradients.precision import mixed
 from jaxnet.training import trainer
 from jaxnet.training.loop import pacing
 
@@ -557,3 +558,19 @@ def test_only_the_ratios_of_weights_matter(size):
     assert_same_run(jn.fit(NET, X, Y, sample_weight=size * weights, **options), run, 1e-5)
     step = jn.value_and_grad(NET, CE)
     assert_close(*(step(run.model.params, {}, X, Y, sample_weight=k * weights) for k in (1, size)))
+
+
+@pytest.mark.parametrize("path", ["manual", "autodiff"])
+def test_bfloat16_stores_large_activations_narrow(path):
+    net, x = jn.blocks.mlp([256] * 4, activation=jn.Tanh()), jax.ShapeDtypeStruct((4096, 256), np.float32)
+    params, _ = jax.eval_shape(net.init, jax.random.key(0), x)
+
+    def kept_bytes(net):
+        def cache(params, x):
+            if path == "manual":
+                return net.run(params, {}, x, jn.Context()).cache.caches
+            return jax.vjp(lambda params: net.apply(params, {}, x)[0], params)[1]
+
+        return sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(jax.eval_shape(cache, params, x)))
+
+    assert kept_bytes(mixed(net, frozenset(), path == "manual")) < 0.55 * kept_bytes(net)
