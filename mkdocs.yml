@@ -5,7 +5,7 @@ validation:
   anchors: warn
 nav:
   - index.md
-  - Manual: [networks.md, training.md, images.md, sequences.md, pretrained.md, scale.md, inspection.md, tables.md, command-line.md, files.md]
+  - Manual: [networks.md, training.md, objectives.md, images.md, sequences.md, pretrained.md, scale.md, inspection.md, tables.md, command-line.md, files.md]
   - Learn: [backpropagation.md, gallery.md, applications.md, migrating.md]
   - Reference: [api.md, performance.md, architecture.md, contributing.md]
 plugins:

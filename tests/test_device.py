@@ -1,4 +1,4 @@
-"""What depends on the device: JAX's default one at its default precision, beside the CPU at full precision."""
+"""What depends on the device: the default one at its default precision, beside the CPU at full precision."""
 
 import contextlib
 
