@@ -39,6 +39,7 @@ from .layers.pooling import AveragePool, GlobalAveragePool, GlobalMaxPool, MaxPo
 from .layers.positions import LearnedPositions, RelativePositions, SinusoidalPositions
 from .layers.recurrent import GRU, LSTM, RNN, Bidirectional, Recurrent
 from .layers.remat import Remat
+from .layers.segments import Gather, SegmentSum
 from .layers.shaping import Flatten, Reshape
 from .layers.standardize import Standardize
 from .layers.tokens import Bias, ClassToken, Patches, TakePosition
@@ -84,6 +85,7 @@ __all__ = [
     "FileError",
     "Flatten",
     "Function",
+    "Gather",
     "GlobalAveragePool",
     "GlobalMaxPool",
     "Graph",
@@ -113,6 +115,7 @@ __all__ = [
     "Residual",
     "Run",
     "Runs",
+    "SegmentSum",
     "Sequential",
     "ShapeError",
     "SiLU",

@@ -1,0 +1,106 @@
+"""Moving values between rows by index, as from a graph's nodes to its edges and back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Integer
+
+from jaxnet.core.arrays import describe, is_float, leading, masked
+from jaxnet.core.errors import ShapeError
+from jaxnet.core.layer import Context, Layer, Params, State
+from jaxnet.layers.activations import _as_float
+
+Values = Float[Array, "rows ..."]
+Ids = Integer[Array, "..."]
+
+
+class _BetweenRows(Layer):
+    @property
+    def mixes_rows(self) -> bool:
+        return True
+
+
+def _checked(x: Any, count: int, expected: str) -> Any:
+    if not isinstance(x, tuple) or len(x) != count or not all(hasattr(part, "shape") for part in x):
+        raise ShapeError(f"expected {expected}, got {describe(x)}")
+    if not jnp.issubdtype(x[1].dtype, jnp.integer):
+        raise ShapeError(f"expected integer ids as the second input, got {x[1].dtype}. Use astype(int)")
+    return x
+
+
+def _rows(ids: Ids, count: int) -> Ids:
+    """Indexing would count a negative id from the end, so all bad ids go just past the last row."""
+    ids = ids.astype(int)
+    return jnp.where((ids >= 0) & (ids < count), ids, count)
+
+
+def _gathered(values: Values, rows: Ids) -> Values:
+    return jnp.take(values, rows, axis=0, mode="fill", fill_value=jnp.nan)
+
+
+def _summed(values: Values, rows: Ids, count: int) -> Values:
+    return jnp.zeros((count, *values.shape[rows.ndim :]), values.dtype).at[rows].add(values, mode="drop")
+
+
+@dataclass(frozen=True)
+class Gather(_BetweenRows):
+    """Of the inputs `(values, ids)`: the row of `values` for each id. In `jn.graph` it is `values[ids]`.
+
+    The ids may have any shape, and a padding mask, which gives zeros. An id without a row gives NaN.
+    """
+
+    def forward(self, params: Params, state: State, x: Any, ctx: Context) -> tuple[Values, State, Any]:
+        values, ids = _checked(x, 2, "the inputs (values, ids)")
+        padded, real = ctx.mask or (None, None)
+        if padded is not None:
+            raise ShapeError("expected values without padding. Pool over their positions first")
+        rows = _rows(ids, values.shape[0])
+        return masked(_gathered(_as_float(values), rows), real), state, (values, rows, real)
+
+    def backward(self, params: Params, cache: Any, dy: Values) -> tuple[Params, tuple[Values, None]]:
+        values, rows, real = cache
+        return {}, (_summed(masked(dy, real), rows, values.shape[0]), None)
+
+    def output_mask(self, mask: Any, x: Any, y: Values) -> Any:
+        return mask[1]
+
+
+@dataclass(frozen=True)
+class SegmentSum(_BetweenRows):
+    """Of the inputs `(values, ids, like)`: row i is the sum of the values whose id is i, or else zero.
+
+    The output has as many rows as `like`, whose values are not read. Values and ids that are padding count
+    for nothing. An id without a row makes the whole output NaN.
+
+    Attributes:
+        mean: whether each sum is divided by the number of its values.
+    """
+
+    mean: bool = False
+
+    def forward(self, params: Params, state: State, x: Any, ctx: Context) -> tuple[Values, State, Any]:
+        values, ids, like = _checked(x, 3, "the inputs (values, ids, like), with the output's rows in `like`")
+        masks = [mask for mask in (ctx.mask or ())[:2] if mask is not None]
+        if values.shape[: ids.ndim] != ids.shape or any(mask.ndim > ids.ndim for mask in masks):
+            raise ShapeError(
+                f"expected an id for each row or padded position of values, got {describe(x[:2])}"
+            )
+        real = jnp.ones(ids.shape, bool)
+        for mask in masks:
+            real &= leading(mask, ids)
+        values, count = _as_float(values), like.shape[0]
+        rows = _rows(ids, count)
+        y, sizes = _summed(masked(values, real), rows, count), None
+        if self.mean:
+            sizes = leading(jnp.maximum(_summed(real.astype(y.dtype), rows, count), 1), y)
+            y = y / sizes
+        return jnp.where((real & (rows == count)).any(), jnp.nan, y), state, (rows, real, sizes, like)
+
+    def backward(self, params: Params, cache: Any, dy: Values) -> tuple[Params, tuple[Any, ...]]:
+        rows, real, sizes, like = cache
+        dvalues = masked(_gathered(dy if sizes is None else dy / sizes, rows), real)
+        return {}, (dvalues, None, jnp.zeros(like.shape, dy.dtype) if is_float(like) else None)
+
+    def output_mask(self, mask: Any, x: Any, y: Values) -> None:
+        return None
