@@ -1,10 +1,12 @@
 from . import blocks, initializers, losses, metrics
 from .adapters import load_lora, lora, merge_lora, save_lora
 from .blocks.residual import Residual
+from .blocks.tracing import graph
 from .core.context import Context
 from .core.errors import DataError, ShapeError
 from .core.graph import Graph, Node
 from .core.layer import Layer
+from .core.reuse import shared
 from .core.sequential import Sequential
 from .export.formats import export_onnx, export_stablehlo
 from .families.pretrained import pretrained
@@ -140,6 +142,7 @@ __all__ = [
     "fit",
     "fit_many",
     "generate",
+    "graph",
     "initializers",
     "load",
     "load_lora",
@@ -155,6 +158,7 @@ __all__ = [
     "report",
     "save",
     "save_lora",
+    "shared",
     "summary",
     "trace",
     "value_and_grad",

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeGuard
 
@@ -13,7 +13,7 @@ from jaxtyping import PRNGKeyArray
 
 from jaxnet.core import paths
 from jaxnet.core.arrays import add_trees, describe, floats, spec
-from jaxnet.core.config import Config, changed, is_sealed
+from jaxnet.core.config import NOT_COMPILED, Config, changed, is_sealed
 from jaxnet.core.errors import ShapeError, suggest
 from jaxnet.core.layer import (
     Context,
@@ -29,6 +29,7 @@ from jaxnet.core.layer import (
 )
 from jaxnet.core.padding import without_padding
 from jaxnet.core.paths import Tree
+from jaxnet.core.reuse import Shared, Trained, as_layer, shared_in
 from jaxnet.core.routing import Names, as_tuple, pick, placed, zero_filled
 
 
@@ -37,21 +38,22 @@ class Node(Config):
     """A layer in its place in a graph.
 
     Attributes:
+        layer: a layer, or a trained `Model`, which keeps its weights.
         inputs: an earlier node or an input of the graph, or several, which reach the layer as a tuple.
             `"encoder.state"` picks one part of a node's output.
         shares: the path of an earlier node whose parameters and state this node uses as its own.
+        origin: the line of a `jn.graph` function that made the node, for error messages.
     """
 
     name: str
     layer: Layer
     inputs: Names
     shares: str | None = None
+    origin: str = field(default="", init=False, repr=False, compare=False, metadata=NOT_COMPILED)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.layer, Layer):
-            mend = "Call the class" if isinstance(self.layer, type) else "Wrap a function in jn.Function"
-            raise TypeError(f"node '{self.name}': expected a layer, got {self.layer!r}. {mend}")
+        object.__setattr__(self, "layer", as_layer(self.layer, f"node '{self.name}'"))
 
     @property
     def owner(self) -> str:
@@ -90,6 +92,7 @@ class Graph(Layer):
         if not self.nodes or not all(isinstance(node, Node) for node in self.nodes):
             raise ValueError("a Graph needs a list of at least one jn.Node(name, layer, inputs)")
         object.__setattr__(self, "outputs", self.outputs or self.nodes[-1].name)
+        object.__setattr__(self, "nodes", tuple(_tied(self.nodes)))
         known: dict[str, None] = {}
 
         def define(name: str) -> None:
@@ -117,8 +120,8 @@ class Graph(Layer):
     def init(self, key: PRNGKeyArray, x: Tree) -> tuple[Params, State]:
         params, state, values = {}, {}, self.bind(spec(x, lists_are_arrays=True))
         for node in self.nodes:
-            x = pick(values, node.inputs)
-            with _blaming(node, x):
+            with _blaming(node, values):
+                x = pick(values, node.inputs)
                 init = partial(self._suited(node).init, x=x)
                 if node.shares:
                     _check_shared(node, paths.get(params, node.shares), jax.eval_shape(init, key)[0])
@@ -139,9 +142,9 @@ class Graph(Layer):
         values, caches = {name: without_padding(inputs[name], masks[name]) for name in inputs}, {}
         raising = {}
         for node in self.nodes:
-            given, inner = pick(values, node.inputs), ctx.at(node.name, pick(masks, node.inputs))
             raised = len(ctx.raised)
-            with _blaming(node, given), jax.named_scope(node.name):
+            with _blaming(node, values), jax.named_scope(node.name):
+                given, inner = pick(values, node.inputs), ctx.at(node.name, pick(masks, node.inputs))
                 done = node.layer.run(
                     paths.get(params, node.owner), paths.get(state, node.owner), given, inner
                 )
@@ -234,7 +237,34 @@ def is_graph(layer: Layer) -> TypeGuard[Graph]:
     return type(layer).forward is Graph.forward
 
 
+def has_weights(layer: Layer) -> bool:
+    """Whether a layer makes parameters or state."""
+    layer = unwrap(layer)
+    if type(layer).init is Graph.init:
+        return any(has_weights(node.layer) for node in layer.nodes)  # pyright: ignore
+    return type(layer).init is not Layer.init and getattr(layer, "parameters", ...) is not None
+
+
+def _tied(nodes: tuple[Node, ...]) -> Iterator[Node]:
+    """The nodes, with each later use of a shared layer sharing its first."""
+    first: dict[object, Node] = {}
+    for node in nodes:
+        earlier = first.get(node.layer.token) if isinstance(node.layer, Shared) else None
+        if earlier and earlier.layer is node.layer and not node.shares and has_weights(node.layer):
+            node = changed(node, shares=earlier.name)
+        for token in shared_in(node.layer) if not node.shares and has_weights(node.layer) else ():
+            if (earlier := first.setdefault(token, node)) is not node:
+                raise ValueError(
+                    f"the nodes '{earlier.name}' and '{node.name}' both hold one shared layer, but weights "
+                    "are tied only between the nodes of one graph. Call it from plain helper functions, "
+                    "share the whole block around it, or give each block a jn.shared layer of its own"
+                )
+        yield node
+
+
 def _with_initializer(layer: Any, initializer: Initializer) -> Layer:
+    if isinstance(layer, Trained) and layer.keeps_weights:
+        return layer
     if is_wrapper(layer):
         return changed(layer, layer=_with_initializer(layer.layer, initializer))
     return changed(layer, initializer=initializer)
@@ -270,16 +300,17 @@ def _check_shared(node: Node, owned: Params, needed: Params) -> None:
 
 
 @contextmanager
-def _blaming(node: Node, x: Tree) -> Iterator[None]:
-    """Name the node in any error about shapes that arises inside it."""
+def _blaming(node: Node, values: dict[str, Tree]) -> Iterator[None]:
+    """Name the node, and the line that made it, in any error about shapes that arises inside it."""
     try:
         yield
     except ShapeError as error:
-        raise ShapeError(error.reason, paths.join(node.name, error.path)).with_traceback(
+        raise ShapeError(error.reason + node.origin, paths.join(node.name, error.path)).with_traceback(
             error.__traceback__
         ) from None
     except jax.errors.JAXTypeError:
         raise
     except (TypeError, ValueError, IndexError, AttributeError, KeyError) as error:
-        reason = f"{type(node.layer).__name__} failed on input of shape {describe(x)}: {error!r}"
-        raise ShapeError(reason, node.name) from error
+        shapes = describe(pick(values, node.inputs))
+        reason = f"{type(unwrap(node.layer)).__name__} failed on input of shape {shapes}: {error!r}"
+        raise ShapeError(reason + node.origin, node.name) from error

@@ -53,6 +53,14 @@ def pull_back(layer: "Layer", params: Params, cache: Tree, dy: Tree) -> tuple[Pa
     )
 
 
+class Symbolic:
+    """Stands for an array while `jn.graph` runs a function."""
+
+    def record(self, layer: "Layer", x: Any, name: str | None = None, shares: str | None = None) -> Any:
+        """Add a node that runs `layer` on `x` to this value's graph, and stand for its output."""
+        raise NotImplementedError
+
+
 class Layer(Config):
     """A differentiable function of parameters and inputs. Subclasses are frozen dataclasses without arrays.
 
@@ -70,6 +78,21 @@ class Layer(Config):
             raise TypeError(
                 f"{cls.__name__} overrides apply, which graphs and fit never call. Override forward"
             )
+
+    def __call__(self, *inputs: Any, name: str | None = None, shares: str | None = None) -> Any:
+        """Inside a `jn.graph` function: add this layer as a node, and give its output.
+
+        Args:
+            name: the node's name, in place of its type and count.
+            shares: the name of an earlier node whose weights it uses, for tying layers of different kinds.
+        """
+        for leaf in jax.tree.leaves(inputs):
+            if isinstance(leaf, Symbolic):
+                return leaf.record(self, inputs[0] if len(inputs) == 1 else inputs, name, shares)
+        raise TypeError(
+            f"{type(self).__name__} holds no weights, and is called only on the values inside a jn.graph "
+            "function. For arrays use net.apply(params, state, x), or a Model such as jn.fit(...).model"
+        )
 
     def init(self, key: PRNGKeyArray, x: Tree) -> tuple[Params, State]:
         """New parameters and state for inputs like `x`, of which only shapes and dtypes are read."""

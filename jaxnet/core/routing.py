@@ -27,8 +27,9 @@ def pick(values: dict[str, Tree], references: Names) -> Tree:
             break
         known = _parts(value)
         if part not in known:
+            mend = "" if known else ". An array has no parts, and is indexed after its rows, as in x[:, 0]"
             raise ShapeError(
-                f"'{references}' does not exist: '{name}' has the shapes {describe(values[name])}"
+                f"'{references}' does not exist: '{name}' has the shapes {describe(values[name])}{mend}"
             )
         value = known[part]
     return value

@@ -5,10 +5,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxnet.core.arrays import describe, einsum, float_type, masked
+from jaxnet.core import padding
+from jaxnet.core.arrays import describe, einsum, float_type, leading, masked
 from jaxnet.core.errors import ShapeError
 from jaxnet.core.layer import Context, Layer, Params, State
 
@@ -48,6 +50,18 @@ class Add(Layer):
 
 
 @dataclass(frozen=True)
+class Subtract(Layer):
+    """The first input less the second. Axes of size 1 broadcast."""
+
+    def forward(self, params: Params, state: State, x: Inputs, ctx: Context) -> tuple[Values, State, Inputs]:
+        a, b = _operands(x)
+        return a - b, state, (a, b)
+
+    def backward(self, params: Params, cache: Inputs, dy: Values) -> tuple[Params, Inputs]:
+        return {}, (_sum_to(dy, cache[0]), -_sum_to(dy, cache[1]))
+
+
+@dataclass(frozen=True)
 class Multiply(Layer):
     """The elementwise product of the inputs. Axes of size 1 broadcast."""
 
@@ -59,6 +73,27 @@ class Multiply(Layer):
         return {}, tuple(
             _sum_to(math.prod(cache[:i] + cache[i + 1 :], start=dy), x) for i, x in enumerate(cache)
         )
+
+
+def ones_at_padding(x: Values, real: Mask) -> Values:
+    """For a divisor or a base: padding may hold zeros, and their NaN would reach the weights' gradients."""
+    return x if real is None else jnp.where(leading(real, x), x, 1)
+
+
+@dataclass(frozen=True)
+class Divide(Layer):
+    """The first input over the second. Axes of size 1 broadcast."""
+
+    def forward(self, params: Params, state: State, x: Inputs, ctx: Context) -> tuple[Values, State, Any]:
+        a, b = _operands(x)
+        real = padding.common(ctx.mask) if jax.tree.leaves(ctx.mask) else None
+        divisor = ones_at_padding(b, real)
+        y = a / divisor
+        return y, state, (a, b, divisor, y, real)
+
+    def backward(self, params: Params, cache: Any, dy: Values) -> tuple[Params, Inputs]:
+        a, b, divisor, y, real = cache
+        return {}, (_sum_to(dy / divisor, a), _sum_to(masked(-dy * y / divisor, real), b))
 
 
 @dataclass(frozen=True)

@@ -169,7 +169,7 @@ def traits_of(
             if id(rows) not in data.units:  # members that differ only in their seed share their rows
                 data.units[id(rows)] = rows, measure(data, rows, shapes[:2], step.frozen)
             model = given_model(member.start)
-            units = with_fresh(data.units[id(rows)][1], model and model.params)
+            units = with_fresh(data.units[id(rows)][1], model and model.params, network_of(member.start))
     means = None if rows is None else data.examples.mean_weights(data.objective.terms, rows)
     varied = {name: np.asarray(value, dtype) for name, value in member.varied.items()}
     return Traits(

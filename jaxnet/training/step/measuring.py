@@ -14,6 +14,7 @@ from jaxnet.core.config import is_sealed
 from jaxnet.core.graph import is_graph
 from jaxnet.core.layer import Context, Layer, Params, State
 from jaxnet.core.paths import Tree
+from jaxnet.core.reuse import trained_parts
 from jaxnet.gradients.objective import Batch
 from jaxnet.gradients.terms import Term
 from jaxnet.layers.convolution import Conv
@@ -80,17 +81,18 @@ def measure(data: Dataset, rows: np.ndarray | None, shapes: Tree, frozen: frozen
     return units
 
 
-def with_fresh(units: Units, params: Params | None) -> Units:
+def with_fresh(units: Units, params: Params | None, net: Layer) -> Units:
     """Mark the weights to rescale: all that `fit` drew, but of a user's only the untrained and far off."""
+    trained = {*trained_parts(net)}
     arrays = paths.flatten(params)
 
     def fresh(path: str, unit: dict[str, Any]) -> bool:
         sizes = np.concatenate([unit["scale"], unit["spread"]])
         offsets = np.concatenate([unit["mean"], unit["shift"]]) / sizes
         far = max(sizes.max(), 1 / sizes.min(), abs(offsets).max()) > 20
-        return params is None or (
-            far and (bias := path[:-1] + "b") in arrays and not on_host(arrays[bias]).any()
-        )
+        if params is None:
+            return trained.isdisjoint(["", *paths.ancestors(path)])
+        return far and (bias := path[:-1] + "b") in arrays and not on_host(arrays[bias]).any()
 
     return {
         path: unit | {"fresh": np.asarray(fresh(path, unit), unit["loss"].dtype)}
