@@ -32,7 +32,9 @@ from .layers.dense import Dense
 from .layers.dropout import Dropout
 from .layers.embedding import Embedding, Unembedding
 from .layers.ensemble import Ensemble
+from .layers.exponential_units import ELU, Softplus
 from .layers.function import Function
+from .layers.gates import GLU
 from .layers.low_rank import LowRank
 from .layers.merging import Add, Concatenate, InnerProduct, MatMul, Multiply
 from .layers.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
@@ -42,8 +44,9 @@ from .layers.positions import LearnedPositions, RelativePositions, SinusoidalPos
 from .layers.recurrent import GRU, LSTM, RNN, Bidirectional, Recurrent
 from .layers.remat import Remat
 from .layers.segments import Gather, SegmentSum
-from .layers.shaping import Flatten, Reshape
+from .layers.shaping import Flatten, Pad, Reshape, Transpose
 from .layers.standardize import Standardize
+from .layers.stopping import StochasticDepth, StopGradient
 from .layers.tokens import Bias, ClassToken, Patches, TakePosition
 from .layers.upsampling import Upsample
 from .runtime.model import Model
@@ -60,7 +63,9 @@ from .training.sweeps.runs import Runs
 __version__: str
 
 __all__ = [
+    "ELU",
     "GELU",
+    "GLU",
     "GRU",
     "LSTM",
     "RNN",
@@ -106,6 +111,7 @@ __all__ = [
     "Node",
     "NumberEmbedding",
     "PReLU",
+    "Pad",
     "Patches",
     "RMSNorm",
     "ReLU",
@@ -124,10 +130,14 @@ __all__ = [
     "Sigmoid",
     "SinusoidalPositions",
     "Softmax",
+    "Softplus",
     "Standardize",
     "Step",
+    "StochasticDepth",
+    "StopGradient",
     "TakePosition",
     "Tanh",
+    "Transpose",
     "Unembedding",
     "Upsample",
     "blocks",

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Shaped
 
 from jaxnet.core.arrays import leading, masked
-from jaxnet.core.errors import ShapeError
+from jaxnet.core.errors import ShapeError, require_count
 from jaxnet.core.layer import Context, Layer, Params, State
 
 Values = Shaped[Array, "rows ..."]
@@ -58,8 +58,76 @@ class Reshape(Layer):
         return {}, dy.reshape(cache.shape)
 
     def output_mask(self, mask: Bool[Array, "..."], x: Values, y: Values) -> Bool[Array, "..."]:
-        if y.shape[: mask.ndim] != mask.shape:
-            raise ShapeError(
-                f"expected to keep the padded axes {mask.shape}, got {y.shape}. Pool over them first"
+        return _unmoved(mask, y)
+
+
+def _unmoved(mask: Bool[Array, "..."], y: Values) -> Bool[Array, "..."]:
+    if y.shape[: mask.ndim] != mask.shape:
+        raise ShapeError(
+            f"expected to keep the padded axes {mask.shape}, got {y.shape}. Pool over them first"
+        )
+    return mask
+
+
+@dataclass(frozen=True)
+class Transpose(Layer):
+    """Puts the axes in this order, as NumPy does. The rows, and axes with padding, must stay first."""
+
+    axes: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        axes = self.axes if isinstance(self.axes, tuple) else ()
+        if axes[:1] != (0,) or {*axes} != {*range(len(axes))}:
+            raise ValueError(
+                f"Transpose: give each axis once, with the rows first, as (0, 2, 1); got {self.axes!r}"
             )
-        return mask
+
+    def forward(self, params: Params, state: State, x: Values, ctx: Context) -> tuple[Values, State, None]:
+        if x.ndim != len(self.axes):
+            raise ShapeError(f"expected {len(self.axes)} axes to put in the order {self.axes}, got {x.shape}")
+        return x.transpose(self.axes), state, None
+
+    def backward(self, params: Params, cache: None, dy: Values) -> tuple[Params, Values]:
+        return {}, dy.transpose([self.axes.index(axis) for axis in range(dy.ndim)])
+
+    def output_mask(self, mask: Bool[Array, "..."], x: Values, y: Values) -> Bool[Array, "..."]:
+        if sorted(self.axes[: mask.ndim]) != [*range(mask.ndim)]:
+            raise ShapeError(
+                f"expected the padded axes {mask.shape} to stay first, got the order {self.axes}. "
+                "Pool over them first, or use Attention"
+            )
+        return mask.transpose(self.axes[: mask.ndim])
+
+
+@dataclass(frozen=True)
+class Pad(Layer):
+    """Puts `value` around each row: `widths` has a pair (before, after) for axis 1, axis 2 and so on.
+
+    Later axes stay as they are, and so must those that a mask covers.
+    """
+
+    widths: tuple[tuple[int, int], ...]
+    value: float = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        pairs = self.widths if isinstance(self.widths, tuple) else ()
+        if not pairs or not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+            raise ValueError(
+                f"Pad: widths must be pairs, as ((1, 1), (1, 1)) for images; got {self.widths!r}"
+            )
+        for before, after in pairs:
+            require_count("Pad", 0, before=before, after=after)
+
+    def forward(self, params: Params, state: State, x: Values, ctx: Context) -> tuple[Values, State, None]:
+        if (later := x.ndim - 1 - len(self.widths)) < 0:
+            raise ShapeError(f"expected {len(self.widths)} axes after the rows to pad, got shape {x.shape}")
+        x = x.astype(jnp.result_type(x, self.value))
+        return jnp.pad(x, [(0, 0), *self.widths, *[(0, 0)] * later], constant_values=self.value), state, None
+
+    def backward(self, params: Params, cache: None, dy: Values) -> tuple[Params, Values]:
+        return {}, dy[(slice(None), *(slice(before, -after or None) for before, after in self.widths))]
+
+    def output_mask(self, mask: Bool[Array, "..."], x: Values, y: Values) -> Bool[Array, "..."]:
+        return _unmoved(mask, y)
