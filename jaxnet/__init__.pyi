@@ -33,6 +33,7 @@ from .layers.dropout import Dropout
 from .layers.embedding import Embedding, Unembedding
 from .layers.ensemble import Ensemble
 from .layers.exponential_units import ELU, Softplus
+from .layers.foreign import from_equinox, from_flax
 from .layers.function import Function
 from .layers.gates import GLU
 from .layers.low_rank import LowRank
@@ -151,6 +152,8 @@ __all__ = [
     "find_rate",
     "fit",
     "fit_many",
+    "from_equinox",
+    "from_flax",
     "generate",
     "graph",
     "initializers",
