@@ -50,11 +50,11 @@ class Flax(Layer):
         return variables.pop("params", {}), variables
 
     def forward(self, params: Params, state: State, x: Tree, ctx: Context) -> tuple[Tree, State, None]:
-        module, key = self.make(), _key(ctx)
+        module = self.make()
         y, updates = module.apply(
             {"params": params, **state},
             *_arguments(x),
-            rngs={} if key is None else {"dropout": key},
+            rngs={"dropout": ctx.key} if ctx.has_key else {},
             mutable=[*state] if ctx.train else [],
             **_offered(module, train=ctx.train),
         )
@@ -86,8 +86,8 @@ class Equinox(Layer):
         arrays = {path: a.astype(float_type(a)) for path, a in paths.flatten(params).items()}
         empty = eqx.filter_eval_shape(self.make, jax.random.key(0))
         module = paths.fill(empty, paths.flatten(empty) | arrays | paths.flatten(state))
-        module, key = module if ctx.train else eqx.nn.inference_mode(module), _key(ctx)
-        keys = None if key is None else jax.random.split(key, jax.tree.leaves(x)[0].shape[0])
+        module = module if ctx.train else eqx.nn.inference_mode(module)
+        keys = jax.random.split(ctx.key, jax.tree.leaves(x)[0].shape[0]) if ctx.has_key else None
         y = jax.vmap(lambda row, key: module(*_arguments(row), **_offered(module, key=key)))(x, keys)
         return y, state, None
 
@@ -109,11 +109,3 @@ def _offered(module: Any, **values: Any) -> dict[str, Any]:
     """Those of the values that a module's call asks for."""
     asked = inspect.signature(type(module).__call__).parameters
     return {name: value for name, value in values.items() if name in asked}
-
-
-def _key(ctx: Context) -> PRNGKeyArray | None:
-    """None if the pass has no key: only the module knows whether it needs one."""
-    try:
-        return ctx.key
-    except ValueError:
-        return None
