@@ -9,7 +9,7 @@ from catalogue.case import Case, lengths, normal
 from helpers import assert_close, initial
 
 import jaxnet as jn
-from jaxnet.core import paths
+from jaxnet.core import paths, walk
 
 IDS = np.random.default_rng(0).integers(9, size=(3, 5))
 DECODER = jn.blocks.transformer_decoder(4, depth=1, heads=2, hidden=6)
@@ -48,7 +48,7 @@ def test_onnxruntime_gives_the_same_outputs(case, tmp_path):
     model = trained(case)
     jn.export_onnx(tmp_path / "model", model, case.x, mask=case.mask)
     expected = paths.flatten({"y": model(case.x, mask=case.mask)})
-    for rows in [0], [1, 0, -1, 1, 0, 1, -2]:
+    for rows in [slice(None)] if walk.mixes_rows(case.layer) else ([0], [1, 0, -1, 1, 0, 1, -2]):
         x, mask, wanted = jax.tree.map(lambda a, rows=rows: a[rows], (case.x, case.mask, expected))
         assert_close(in_onnxruntime(tmp_path / "model", x, mask), wanted, 1e-4)
 
@@ -113,6 +113,20 @@ def test_an_ensemble(link, tmp_path):
     model = jn.Ensemble.of([initial(net, x, seed) for seed, net in enumerate(nets)], (("", link),))
     jn.export_onnx(tmp_path / "model", model, x[:1])
     assert_close(in_onnxruntime(tmp_path / "model", x)["y"], model(x))
+
+
+def test_a_graph_network_takes_any_numbers_of_nodes_and_edges(tmp_path):
+    net = jn.graph(lambda x, edges: jn.SegmentSum(mean=True)(jn.Dense(2)(x)[edges[:, 0]], edges[:, 1], x))
+    small, large = (
+        {"x": np.float32(normal(n, 3)), "edges": np.random.default_rng(0).integers(n, size=(m, 2))}
+        for n, m in ((4, 3), (50, 9000))
+    )
+    model = trained(Case(net, small))
+    jn.export_onnx(tmp_path / "onnx", model, small)
+    jn.export_stablehlo(tmp_path / "hlo", model, small)
+    assert_close(in_onnxruntime(tmp_path / "onnx", large)["y"], model(large), 1e-4)
+    program = jax.export.deserialize(bytearray((tmp_path / "hlo").read_bytes()))
+    assert_close(program.call(jax.tree.map(jnp.asarray, large)), model(large), 1e-4)
 
 
 def test_an_id_outside_the_table_gives_nan(tmp_path):

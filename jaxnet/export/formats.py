@@ -19,6 +19,7 @@ def export_stablehlo(path: FilePath, model: Model, x: Any, *, mask: Any = None) 
 
     Args:
         x: an example of the input. Every size but the number of rows is fixed, and so is its dtype.
+            Inputs that have equally many rows in the example must always do so.
         mask: an example of the padding mask, if the program is to take one.
     """
     require_extra("export", "export_stablehlo", "flatbuffers")
@@ -51,10 +52,15 @@ def _function(model: Model, x: Any, mask: Any) -> tuple[Callable[..., Tree], dic
     if not isinstance(model, Model):
         raise TypeError(f"export takes a path and a Model such as run.model, got {type(model).__name__}")
     x, mask = checked_inputs(model.net, x, mask)
-    (rows,) = jax.export.symbolic_shape("rows")
+    # Inputs that differ in their rows, as a graph's nodes and edges do, each get a symbol of their own.
+    counts = dict.fromkeys(len(leaf) for leaf in jax.tree.leaves(x))
+    names = ", ".join(f"rows{place or ''}" for place in range(len(counts)))
+    rows = dict(zip(counts, jax.export.symbolic_shape(names), strict=True))
     inputs = {"x": x} | ({} if mask is None else {"mask": mask})
 
     def function(model: Model, x: Tree, mask: Tree = None) -> Tree:
         return model.net.apply(model.params, model.state, x, mask=mask)[0]
 
-    return function, {name: with_rows(tree, rows) for name, tree in inputs.items()}
+    return function, {
+        name: jax.tree.map(lambda a: with_rows(a, rows[len(a)]), tree) for name, tree in inputs.items()
+    }

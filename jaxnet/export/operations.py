@@ -167,6 +167,33 @@ def _convolution(w: Writer, out: Any, x: Value, kernel: Value, **options: Any) -
     return w.transpose(y, np.argsort(y_order).tolist())
 
 
+def _clipped(w: Writer, indices: Value, sizes: list[Any], later: int) -> tuple[str, Callable[[], str]]:
+    """Indices brought within these sizes, and a writer of which were not, with `later` axes of size 1."""
+    given, last = w.cast(indices, np.int64), w.op("Sub", w.sizes(sizes), w.sizes([1]))
+    clipped = w.op("Min", w.op("Max", given, w.sizes([0])), last)
+
+    def moved() -> str:
+        distance = w.op("ReduceMax", w.op("Abs", w.op("Sub", given, clipped)), w.sizes([-1]))
+        return w.reshape(w.cast(distance, bool), [*indices.shape[:-1], *[1] * later])
+
+    return clipped, moved
+
+
+def _scatter_add(w: Writer, out: Any, x: Value, indices: Value, updates: Value, **options: Any) -> str:
+    """Adding to whole rows."""
+    d, places = options["dimension_numbers"], indices.shape[:-1]
+    _require(
+        d.inserted_window_dims == d.scatter_dims_to_operand_dims == (0,)
+        and d.update_window_dims == tuple(range(len(places), len(updates.shape)))
+        and updates.shape[len(places) :] == x.shape[1:],
+        "it adds to parts of rows",
+    )
+    clipped, moved = _clipped(w, indices, [x.shape[0]], out.ndim - 1)
+    dropping = options["mode"] != lax.GatherScatterMode.CLIP
+    kept = w.op("Where", moved(), w.constant(0, out.dtype), updates) if dropping else updates
+    return w.op("ScatterND", x, clipped, kept, reduction="add")
+
+
 def _gather(w: Writer, out: Any, x: Value, indices: Value, dimension_numbers: Any, **options: Any) -> str:
     """Indexing that picks single places on some axes, and takes the others whole."""
     d, places = dimension_numbers, (*indices.shape[:-1], 1)
@@ -177,14 +204,11 @@ def _gather(w: Writer, out: Any, x: Value, indices: Value, dimension_numbers: An
         and all(options["slice_sizes"][axis] == x.shape[axis] for axis in whole),
         "it takes slices at computed places",
     )
-    given, last = w.cast(indices, np.int64), w.sizes(x.shape[axis] - 1 for axis in d.start_index_map)
-    clipped = w.op("Min", w.op("Max", given, w.sizes([0])), last)
+    clipped, moved = _clipped(w, indices, [x.shape[axis] for axis in d.start_index_map], len(whole))
     batches = [w.positions(places, axis) for axis in d.start_indices_batching_dims]
     y = w.op("GatherND", w.transpose(x, picked + whole), w.op("Concat", *batches, clipped, axis=-1))
     if options["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
-        moved = w.op("ReduceMax", w.op("Abs", w.op("Sub", given, clipped)), w.sizes([-1]))
-        moved = w.reshape(w.cast(moved, bool), [*places[:-1], *[1] * len(whole)])
-        y = w.op("Where", moved, w.constant(options["fill_value"], out.dtype), y)
+        y = w.op("Where", moved(), w.constant(options["fill_value"], out.dtype), y)
     order = [axis for axis in range(out.ndim) if axis not in d.offset_dims] + [*d.offset_dims]
     return w.transpose(y, np.argsort(order).tolist())
 
@@ -224,6 +248,8 @@ _OPERATIONS: dict[str, Operation] = {
     "unstack": _unstack,
     "pad": _pad,
     "gather": _gather,
+    "scatter-add": _scatter_add,
+    "dim_as_value": lambda w, out, dim: w.cast(w.reshape(w.sizes([dim]), []), out.dtype),
     "dot_general": _product,
     "conv_general_dilated": _convolution,
 }

@@ -26,7 +26,7 @@ def translate(program: Any, arrays: dict[str, Any], inputs: list[str], outputs: 
     if sum(array.size * stored(array.dtype).itemsize for array in arrays.values()) > _MOST_BYTES:
         raise ValueError(f"an ONNX file holds weights of at most {_MOST_BYTES:,} bytes")
     given = _values([*arrays, *inputs], program.jaxpr.invars)
-    writer = Writer(given[len(arrays)])
+    writer = Writer(given[len(arrays) :])
     for value, array in zip(given, arrays.values(), strict=False):
         writer.constant(array, value.dtype, value.name)
     results = _program(writer, program, given, [True] * len(outputs))

@@ -1,5 +1,6 @@
 """An ONNX graph in the making."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -35,11 +36,12 @@ def element_type(dtype: Any) -> int:
 class Writer:
     """Collects operators, each named after the network's node at `path`."""
 
-    def __init__(self, first_input: Value) -> None:
+    def __init__(self, inputs: Sequence[Value]) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
         self.path, self._numbers = "", itertools.count()
-        self._symbol, self._rows = first_input.shape[0], self.op("Shape", first_input, end=1)
+        by_symbol = {value.shape[0]: value for value in reversed(inputs)}
+        self._rows = {symbol: self.op("Shape", value, end=1) for symbol, value in by_symbol.items()}
 
     def fresh(self, kind: str) -> str:
         return f"{self.path}/{kind}_{next(self._numbers)}"
@@ -63,14 +65,16 @@ class Writer:
 
     def sizes(self, sizes: Iterable[Any]) -> str:
         """A vector of integers, some of which may depend on the number of rows."""
-        sizes = list(sizes)
-        per_row = [0 if isinstance(size, int | np.integer) else size // self._symbol for size in sizes]
-        if not all(isinstance(n, int) for n in per_row):
-            raise NotImplementedError(f"the sizes {sizes}")
-        fixed = [size - n * self._symbol if n else size for size, n in zip(sizes, per_row, strict=True)]
-        if not any(per_row):
-            return self.constant(fixed, np.int64)
-        return self.op("Add", self.op("Mul", self._rows, self.sizes(per_row)), self.sizes(fixed))
+        rest, terms = list(sizes), []
+        for symbol, rows in self._rows.items():
+            quotients = [0 if isinstance(size, int | np.integer) else size // symbol for size in rest]
+            per_row = [n if isinstance(n, int) else 0 for n in quotients]
+            if any(per_row):
+                terms.append(self.op("Mul", rows, self.constant(per_row, np.int64)))
+                rest = [size - n * symbol if n else size for size, n in zip(rest, per_row, strict=True)]
+        if not all(isinstance(size, int | np.integer) for size in rest):
+            raise NotImplementedError(f"the sizes {rest}")
+        return functools.reduce(functools.partial(self.op, "Add"), terms, self.constant(rest, np.int64))
 
     def cast(self, x: Value | str, dtype: Any) -> str:
         return self.op("Cast", x, to=element_type(dtype))
