@@ -47,15 +47,16 @@ blocks = [
     jn.Sequential(jn.Conv(n, (3, 3)), jn.MaxPool((2, 2)), jn.BatchNorm(), jn.ReLU()) for n in (16, 48, 96)
 ]
 encoder = jn.Sequential(jn.Standardize(std=255), *blocks, jn.Flatten(), jn.Dense(128), jn.LayerNorm())
-net = jn.Graph(
-    [
-        jn.Node("encoder", encoder, "image"),
-        jn.Node("words", jn.Embedding(len(vocabulary.words), 32), "previous"),
-        jn.Node("decoder", jn.GRU(128, return_sequences=True), ("words", "encoder")),
-        jn.Node("logits", jn.Dense(len(vocabulary.words)), "decoder"),
-    ],
-    inputs=("image", "previous"),
-)
+
+
+@jn.graph
+def net(image, previous):
+    seen = encoder(image, name="encoder")
+    words = jn.Embedding(len(vocabulary.words), 32)(previous, name="words")
+    h = jn.GRU(128, return_sequences=True)(words, seen, name="decoder")
+    return jn.Dense(len(vocabulary.words))(h, name="logits")
+
+
 inputs, mask = {"image": x, "previous": ids[:, :-1]}, {"previous": ids[:, 1:] != PAD}
 model = jn.fit(
     net, inputs, ids[:, 1:], mask=mask, loss=jn.losses.cross_entropy, epochs=8, batch_size=64

@@ -16,19 +16,19 @@ sources, targets = ([ding.words(pair[side]) for pair in phrases] for side in (0,
 german, english = Vocabulary(sources[held:], 8000), Vocabulary(targets[held:], 4000)
 source, target = german.encode(sources, LENGTH), english.encode(targets, LENGTH)
 
-net = jn.Graph(
-    [
-        jn.Node("german", jn.Sequential(jn.Embedding(len(german.words), WIDTH), jn.Dropout(0.1)), "source"),
-        jn.Node("encoder", jn.Bidirectional(jn.GRU(WIDTH // 2, return_sequences=True)), "german"),
-        jn.Node("memory", jn.Sequential(jn.Add(), jn.LayerNorm()), ("german", "encoder")),
-        jn.Node("english", jn.Embedding(len(english.words), WIDTH), "previous"),
-        jn.Node("decoder", jn.GRU(WIDTH, return_sequences=True), "english"),
-        jn.Node("attention", jn.Attention(4), ("decoder", "memory")),
-        jn.Node("both", jn.Sequential(jn.Add(), jn.LayerNorm(), jn.Dropout(0.2)), ("decoder", "attention")),
-        jn.Node("logits", jn.Unembedding(len(english.words)), "both", shares="english"),
-    ],
-    inputs=("source", "previous"),
-)
+
+@jn.graph
+def net(source, previous):
+    words = jn.Sequential(jn.Embedding(len(german.words), WIDTH), jn.Dropout(0.1))(source, name="german")
+    read = jn.Bidirectional(jn.GRU(WIDTH // 2, return_sequences=True))(words, name="encoder")
+    memory = jn.Sequential(jn.Add(), jn.LayerNorm())(words, read, name="memory")
+    h = jn.Embedding(len(english.words), WIDTH)(previous, name="english")
+    h = jn.GRU(WIDTH, return_sequences=True)(h, name="decoder")
+    found = jn.Attention(4)(h, memory, name="attention")
+    h = jn.Sequential(jn.Add(), jn.LayerNorm(), jn.Dropout(0.2))(h, found, name="both")
+    return jn.Unembedding(len(english.words))(h, name="logits", shares="english")
+
+
 x, y = {"source": source[held:], "previous": target[held:, :-1]}, target[held:, 1:]
 model = jn.fit(
     net,

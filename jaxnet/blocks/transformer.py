@@ -1,8 +1,10 @@
 """Transformers with the norm before each sublayer. Their input is already embedded and given positions."""
 
 from jaxnet.blocks.residual import Residual
+from jaxnet.blocks.symbols import Symbol
+from jaxnet.blocks.tracing import graph
 from jaxnet.core.errors import require_count
-from jaxnet.core.graph import Graph, Node
+from jaxnet.core.graph import Graph
 from jaxnet.core.sequential import Sequential
 from jaxnet.layers.activations import GELU
 from jaxnet.layers.attention import Attention
@@ -40,21 +42,22 @@ def transformer_decoder(
 ) -> Graph:
     """A causal `transformer_encoder` of the input `x`, whose blocks also attend to the input `memory`."""
     _check("transformer_decoder", width, depth, heads, hidden)
-    inputs = "x", "memory"
-    cross_attention = (
-        Node("norm", LayerNorm(), "x"),
-        Node("attention", Attention(heads, width, dropout=dropout), ("norm", "memory")),
-        Node("dropout", Dropout(dropout), "attention"),
-        Node("add", Add(), ("dropout", "x")),
-    )
-    block = (
-        Node("self_attention", _self_attention(width, heads, dropout, causal=True), "x"),
-        Node("cross_attention", Graph(cross_attention, inputs), ("self_attention", "memory")),
-        Node("feed_forward", _feed_forward(width, hidden, dropout), "cross_attention"),
-    )
-    names = ["x", *(f"block_{i}" for i in range(depth))]
-    blocks = [Node(names[i + 1], Graph(block, inputs), (names[i], "memory")) for i in range(depth)]
-    return Graph((*blocks, Node("norm", LayerNorm(), names[-1])), inputs)
+
+    def cross_attention(x: Symbol, memory: Symbol) -> Symbol:
+        h = Attention(heads, width, dropout=dropout)(LayerNorm()(x, name="norm"), memory, name="attention")
+        return Add()(Dropout(dropout)(h, name="dropout"), x, name="add")
+
+    def block(x: Symbol, memory: Symbol) -> Symbol:
+        x = _self_attention(width, heads, dropout, causal=True)(x, name="self_attention")
+        x = graph(cross_attention)(x, memory, name="cross_attention")
+        return _feed_forward(width, hidden, dropout)(x, name="feed_forward")
+
+    def decoder(x: Symbol, memory: Symbol) -> Symbol:
+        for i in range(depth):
+            x = graph(block)(x, memory, name=f"block_{i}")
+        return LayerNorm()(x, name="norm")
+
+    return graph(decoder)
 
 
 def _self_attention(width: int, heads: int, dropout: float, causal: bool) -> Graph:
