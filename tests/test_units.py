@@ -10,6 +10,7 @@ from helpers import CE, MSE, assert_close, assert_same_run, initial
 from sklearn.metrics import r2_score
 
 import jaxnet as jn
+from jaxnet.training.step import recipe
 from jaxnet.training.step.recipe import suited_recipe
 
 Z = np.random.default_rng(0).normal(size=(400, 3))
@@ -66,8 +67,17 @@ def mixed():
             MSE,
         ),
         (initial(NET, Z), 1e4 * Z, MSE),
+        (jn.graph(lambda x: NET(x)[:, 0]), Z, MSE),
     ],
-    ids=["beside an embedding", "a user's loss", "gaussian", "recurrent", "pixels", "an untrained model"],
+    ids=[
+        "beside an embedding",
+        "a user's loss",
+        "gaussian",
+        "recurrent",
+        "pixels",
+        "an untrained model",
+        "indexed",
+    ],
 )
 def test_other_networks_and_losses(net, x, loss):
     y = 3e5 + 1e5 * T
@@ -114,6 +124,15 @@ def test_a_large_trained_model_gets_a_lower_rate_except_in_its_new_parts():
         "body": {"w": np.ones((2000, 2000)), "b": np.zeros(3)},
         "head": {"w": np.ones((3, 3)), "b": np.zeros(3)},
     }
-    assert suited_recipe(fresh) == jn.Recipe()
-    rates = dict(suited_recipe(fresh | {"body": fresh["body"] | {"b": Z[0]}}).learning_rate)
-    assert_close(rates, {"*": 3e-4, "head": 1e-3}, 1e-8)
+    assert suited_recipe(fresh, fresh) == jn.Recipe()
+    trained = {"body": fresh["body"] | {"b": Z[0]}}
+    assert_close(dict(suited_recipe(fresh | trained, fresh).learning_rate), {"*": 3e-4, "head": 1e-3}, 1e-8)
+    assert dict(suited_recipe(trained, fresh).learning_rate).keys() == {"*", "head/w", "head/b"}
+
+
+def test_a_large_trained_part_keeps_its_statistics_and_nearly_its_weights(monkeypatch):
+    monkeypatch.setattr(recipe, "_TUNING_WEIGHTS", 0.01)
+    body = jn.fit(jn.Sequential(jn.Dense(3), jn.BatchNorm()), Z, Z, loss=MSE, epochs=2).model
+    tuned = jn.fit(jn.Sequential(body=body, head=jn.Dense(1)), Z + 0.3, T, loss=MSE, epochs=2).model
+    assert_close(tuned.state["body"], body.state, 0)
+    assert_close(tuned.params["body"], body.params, 3e-4)

@@ -18,6 +18,7 @@ from jaxnet.core.paths import Tree
 from jaxnet.core.targets import aligned
 from jaxnet.layers.activations import Sigmoid, Softmax, Tanh
 from jaxnet.layers.dropout import Dropout
+from jaxnet.layers.indexing import Index, Pack
 from jaxnet.layers.shaping import Flatten, Reshape
 from jaxnet.losses.base import Elementwise, Loss, as_loss, unscaled
 from jaxnet.losses.classification import CrossEntropy, TwoClass
@@ -185,7 +186,7 @@ def read_terms(net: Layer, loss: Losses, metrics: Metrics = ()) -> tuple[Term, .
 def _term(net: Layer, output: str, loss: Any, metrics: Any) -> Term:
     loss = as_loss(loss)
     kind = unscaled(loss)
-    shaping = Flatten | Reshape | Dropout
+    shaping = Flatten | Reshape | Dropout | Index | Pack
     path, last = next(
         (end for end in walk.lineage(net, output) if not isinstance(end[1], shaping)), ("", net)
     )
@@ -210,7 +211,7 @@ def _term(net: Layer, output: str, loss: Any, metrics: Any) -> Term:
 
 
 def _metric(metric: Any) -> Metric | Overall:
-    if not callable(metric):
+    if isinstance(metric, Layer) or not callable(metric):
         raise TypeError(f"a metric must be a function such as jn.metrics.accuracy, got {metric!r}")
     if isinstance(metric, Metric | Overall):
         return metric

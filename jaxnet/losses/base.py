@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from jaxnet.core.arrays import as_jax, float_type, floats, leading
 from jaxnet.core.config import Config, is_users, required
 from jaxnet.core.context import LAST_STEP, Weight
+from jaxnet.core.layer import Layer
 from jaxnet.core.paths import Tree
 from jaxnet.core.targets import aligned
 
@@ -113,7 +114,7 @@ class Custom(Loss):
 
 
 def as_loss(loss: Any) -> Loss:
-    if isinstance(loss, type) or not callable(loss):
+    if isinstance(loss, type | Layer) or not callable(loss):
         raise TypeError(f"loss must be a function such as jn.losses.cross_entropy, got {loss!r}")
     return loss if isinstance(loss, Loss) and not is_users(loss, "__call__") else Custom(cast(Any, loss))
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from jaxnet.core import paths
 from jaxnet.core.config import Config
-from jaxnet.core.layer import Params
+from jaxnet.core.layer import Layer, Params
 
 Weights = Float[Array, "..."]
 
@@ -41,7 +41,7 @@ class _Custom(Penalty):
 
 
 def as_penalty(penalty: Any) -> Penalty | None:
-    if isinstance(penalty, type) or not (penalty is None or callable(penalty)):
+    if isinstance(penalty, type | Layer) or not (penalty is None or callable(penalty)):
         raise TypeError(
             f"penalty must be jn.losses.L2(strength), L1(strength) or a function, got {penalty!r}"
         )

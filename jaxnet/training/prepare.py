@@ -7,8 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxnet.core import paths, walk
 from jaxnet.core.arrays import as_jax, on_host, spec
+from jaxnet.core.config import parts
 from jaxnet.core.layer import Layer
+from jaxnet.core.reuse import Trained, trained_parts
 from jaxnet.gradients.objective import Batch, make_objective
 from jaxnet.gradients.terms import read_terms
 from jaxnet.runtime.chunks import take
@@ -21,7 +24,7 @@ from jaxnet.training.data.splitting import Rows
 from jaxnet.training.data.streams import open_source
 from jaxnet.training.options import DataOptions, StepOptions
 from jaxnet.training.run import Latest, Run
-from jaxnet.training.step.carry import Carry, Traits
+from jaxnet.training.step.carry import Carry, Traits, Weights
 from jaxnet.training.step.devices import Devices
 from jaxnet.training.step.freezing import frozen_paths, learned_statistics, with_fixed_statistics
 from jaxnet.training.step.measuring import measure, with_fresh
@@ -62,12 +65,25 @@ class Member:
         """The seed of its draws. Given weights enter it, or repeated calls would repeat the draws."""
         if self.earlier.carry:
             return self.earlier.draws
-        arrays = jax.tree.leaves(given_model(self.start))
+        arrays = jax.tree.leaves(given_weights(self.start))
         return zlib.crc32(np.uint32([checksum(on_host(a)) for a in arrays]).tobytes(), self.seed)
 
 
 def given_model(start: Any) -> Model | None:
     return start.model if isinstance(start, Run) else start if isinstance(start, Model) else None
+
+
+def given_weights(start: Any) -> Weights:
+    """The arrays that are not drawn: a model's, or those of a new network's trained parts."""
+    if model := given_model(start):
+        return model.params, model.state
+    params, state, nodes = {}, {}, {path: node.layer for path, node in walk.nodes(start)} | {"": start}
+    for path in trained_parts(start):
+        model = next(part.model for part in parts(nodes[path]) if isinstance(part, Trained))
+        if not path:
+            return model.params, model.state
+        params, state = paths.put(params, path, model.params), paths.put(state, path, model.state)
+    return params, state
 
 
 def network_of(start: Any) -> Any:
@@ -135,12 +151,13 @@ def make_step(
         _refuse_beside_own_step(options, data)
         objective = replace(data.objective, net=make_objective(model_of(start, shapes).net, options.loss).net)
         return OwnStep(objective, options.augment, devices, start)
-    optimizer, model = options.optimizer, given_model(start)
+    optimizer = options.optimizer
     frozen = frozen_paths(options.freeze, options.trainable, shapes.params, shapes.state)
     if optimizer is None:
-        optimizer = suited_recipe(model.params) if model and not first_rules else Recipe()
+        params, state = given_weights(start)
+        optimizer = Recipe() if first_rules else suited_recipe(params, shapes.params)
         # A batch's own statistics would change a large trained network's features at once.
-        frozen |= learned_statistics(model.state) if model and optimizer != Recipe() else set()
+        frozen |= learned_statistics(state) if optimizer != Recipe() else set()
     elif isinstance(optimizer, Recipe) and type(optimizer) is not Recipe:  # the user's own, used as given
         optimizer = optimizer.build(
             (epochs or default_epochs(data.steps_per_epoch(rows))) * data.steps_per_epoch(rows)

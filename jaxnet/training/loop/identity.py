@@ -26,7 +26,7 @@ from jaxnet.runtime.device import on_cpu
 from jaxnet.runtime.inputs import checksum, labelled
 from jaxnet.training.data.examples import Examples
 from jaxnet.training.options import LoopOptions, StepOptions
-from jaxnet.training.prepare import Member, given_model
+from jaxnet.training.prepare import Member, given_weights
 from jaxnet.training.step import optimizers
 from jaxnet.training.step.recipe import Recipe
 from jaxnet.training.step.step import GradientStep, optimizer_call
@@ -69,8 +69,8 @@ class Identity:
                     found[name] = (
                         f"batches of {array.dtype}" if data.source.streams and not prefix else _digest(array)
                     )
-        if model := given_model(first.start):
-            found["the model to start from"] = f"one with checksum {_checksum(model):08x}"
+        if jax.tree.leaves(given := given_weights(first.start)):
+            found["the model to start from"] = f"one with checksum {_checksum(given):08x}"
         found["bootstrap"] = _text(first.resampled)
         found["validation"] = _text(data.options.fraction or trainer.validates)
         found["penalty"] = _text(trainer.step.objective.penalty)

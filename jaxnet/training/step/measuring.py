@@ -20,11 +20,12 @@ from jaxnet.gradients.terms import Term
 from jaxnet.layers.convolution import Conv
 from jaxnet.layers.dense import Dense
 from jaxnet.layers.dropout import Dropout
+from jaxnet.layers.indexing import Index, Pack
 from jaxnet.layers.shaping import Flatten, Reshape
 from jaxnet.losses.base import rise_around_targets, unscaled
 from jaxnet.losses.classification import CrossEntropy, TwoClass
 from jaxnet.losses.regression import GaussianNLL
-from jaxnet.runtime.calls import any_key, spied, unit_calls
+from jaxnet.runtime.calls import any_key, spied
 from jaxnet.runtime.chunks import take
 from jaxnet.training.data.dataset import Dataset
 from jaxnet.training.step.units import NEUTRAL, Units
@@ -172,24 +173,30 @@ def _last_layer(net: Layer, term: Term, shapes: Tree, batch: Batch) -> str | Non
     for path, layer in walk.lineage(net, term.output):
         if type(layer) in (Dense, Conv):
             return path
-        if not (
-            isinstance(layer, Flatten | Reshape | Dropout)
-            if is_sealed(layer)
-            else _only_reshapes(net, path, shapes, batch)
-        ):
+        plain = isinstance(layer, Flatten | Reshape | Dropout | Pack) and is_sealed(layer)
+        if not (plain or _only_reshapes(net, path, shapes, batch)):
             break
     return None
 
 
 def _only_reshapes(net: Layer, path: str, shapes: Tree, batch: Batch) -> bool:
-    """Whether a user's unit gives its input's values in their order, as `v[..., 0]` does for one feature."""
-    calls, _ = unit_calls(net, shapes[0], shapes[1], spec(batch.x), Context(False, any_key()))
-    for call in (call for call in calls if call.path == path):
-        program, results = traces.trace(call.function, call.fixed, call.rows)
-        sizes = {v.aval.size for e in program.eqns for v in (*e.invars, *e.outvars)}
-        moves = {e.primitive.name for e in program.eqns} - {"reshape", "squeeze", "slice", "broadcast_in_dim"}
-        return not moves and len(sizes) <= 1 and len(jax.tree.leaves(results.by_row)) == 1
-    return False
+    """Whether a unit gives its input's values in their order, as `v[..., 0]` does for one feature."""
+    given = {}
+
+    def spy(layer: Layer, params: Params, state: State, x: Tree, ctx: Context) -> None:
+        given[ctx.path] = spec((params, state, x, ctx))
+
+    if not isinstance(layer := dict(walk.layers(net))[path], Index) and is_sealed(layer):
+        return False
+    jax.eval_shape(
+        lambda *args: spied(net, spy).run(*args).y, *shapes, spec(batch.x), Context(False, any_key())
+    )
+    if path not in given:
+        return False
+    program, _ = traces.trace(lambda *args: layer.run(*args).y, *given[path])
+    sizes = {v.aval.size for e in program.eqns for v in (*e.invars, *e.outvars)}
+    moves = {e.primitive.name for e in program.eqns} - {"reshape", "squeeze", "slice", "broadcast_in_dim"}
+    return not moves and len(sizes) <= 1 and len(program.out_avals) == 1
 
 
 def _output_units(term: Term, batch: Batch, real: Any, features: int, shifts: bool) -> dict[str, Any] | None:

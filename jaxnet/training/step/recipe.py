@@ -76,8 +76,12 @@ class Recipe(Config):
         return paths.fill(updates, {path: update * rates.get(path, _RATE) for path, update in flat.items()})
 
 
-def suited_recipe(params: Params) -> Recipe:
-    """The recipe for going on from these weights. At the usual rate a large network forgets them."""
+def suited_recipe(params: Params, shapes: Params) -> Recipe:
+    """The recipe for going on from these weights. At the usual rate a large network forgets them.
+
+    Args:
+        shapes: those of all parameters, of which some may still have to be drawn.
+    """
     arrays = paths.flatten(params)
     rate = max(_RATE * _TUNING_WEIGHTS / max(sum(a.size for a in arrays.values()), 1), _LOWEST_RATE)
     if rate >= _RATE:
@@ -86,6 +90,7 @@ def suited_recipe(params: Params) -> Recipe:
     if not any(np.ptp(a) for a in small.values() if a.ndim == 1):  # biases and scales are as they began
         return Recipe()
     new = {path.rpartition("/")[0] or path for path, a in small.items() if not a.any()}
+    new |= paths.flatten(shapes).keys() - arrays.keys()
     return Recipe({"*": rate} | dict.fromkeys(sorted(new), max(rate, _NEW_PART_RATE)))
 
 
