@@ -16,7 +16,7 @@ from jaxnet.io.codec import Encoder, decode
 from jaxnet.io.places import FilePath
 
 FORMAT = 1
-_DTYPES = [*map(np.dtype, ("?", *"bBhHiIqQefdF", jax.numpy.bfloat16))]
+_DTYPES = [np.dtype(kind) for kind in ("?", *"bBhHiIqQefdF", jax.numpy.bfloat16)]
 
 
 class FileError(ValueError):

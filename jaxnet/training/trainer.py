@@ -51,6 +51,7 @@ class Trainer:
     Attributes:
         code: the step that is compiled. A sweep may replace it with one that takes its numbers as arrays.
         donates: whether each call overwrites the carry that it is given.
+        speed: the steps a second of its latest chunk.
     """
 
     size = 1
@@ -90,6 +91,7 @@ class Trainer:
             self.batching.source, self.batching.fills, epochs, bool(epochs and options.patience)
         )
         self._programs: dict[Any, Program] = {}
+        self.speed = 0.0
         short = rows is not None and self.validates and data.steps_per_epoch(rows) < _BLOCK_STEPS
         self._block = (
             1 if self.flops > _BLOCK_FLOPS else data.steps_per_epoch(rows) if short else _BLOCK_STEPS
@@ -242,7 +244,9 @@ class Trainer:
 
     def together(self, trees: list[Tree], weights: bool = False) -> Tree:
         """The members' arrays as the programs take them."""
-        return self.devices.place(trees[0], weights=weights)
+        return (
+            trees[0] if weights and not self.devices.mesh else self.devices.place(trees[0], weights=weights)
+        )
 
     def by_member(self, tree: Tree) -> Tree:
         """A program's results on the host, with a first axis of members."""

@@ -76,6 +76,7 @@ class Loop:
         watched = trainer.validates or trainer.overall or self.options.patience
         pace = Pace(
             trainer.flops,
+            0 if trainer.devices.spread else trainer.speed,
             deadline,
             trainer.epochs,
             (trainer.layout.epochs or 1) if watched else None,
@@ -103,7 +104,8 @@ class Loop:
                         len(self.group.members),
                         len(chunk.ends),
                     )
-                    pace.timed(chunk.steps, time.monotonic() - started)
+                    trainer.speed = chunk.steps / (time.monotonic() - started + 1e-6)
+                    pace.timed(trainer.speed)
                     self._book(chunk, carry, log, signals)
             self._show(progress)
             told = self._call_back(due)

@@ -15,14 +15,22 @@ class Pace:
     """Chunks last a fixed time, and end where a callback is due.
 
     Args:
+        speed: the steps a second that earlier members reached, or 0.
         watched: how many epochs' ends one chunk may hold, if someone looks at each.
     """
 
     def __init__(
-        self, flops: float, deadline: float, epochs: int, watched: int | None, callbacks: Sequence[Every]
+        self,
+        flops: float,
+        speed: float,
+        deadline: float,
+        epochs: int,
+        watched: int | None,
+        callbacks: Sequence[Every],
     ) -> None:
         self.deadline, self._epochs, self._watched, self._callbacks = deadline, epochs, watched, callbacks
-        self.steps = self._least = max(1, int(_FIRST_CHUNK_FLOPS / (flops + _STEP_OVERHEAD_FLOPS)))
+        self._least = max(1, int(_FIRST_CHUNK_FLOPS / (flops + _STEP_OVERHEAD_FLOPS)))
+        self.steps = self._steps_at(speed)
 
     def room(self, step: int, epochs: int) -> tuple[int, int]:
         """The most steps and epochs that the chunk starting here may cover."""
@@ -39,7 +47,9 @@ class Pace:
             if (step % c.steps == 0 if c.steps else ends and epochs % (c.epochs or 1) == 0)
         ]
 
-    def timed(self, steps: int, seconds: float) -> None:
-        wanted = min(_CHUNK_SECONDS, self.deadline - time.monotonic())
+    def timed(self, speed: float) -> None:
         # The first chunk's time may include compiling, so it can only speed things up.
-        self.steps, self._least = max(int(steps / (seconds + 1e-6) * wanted), self._least), 1
+        self.steps, self._least = self._steps_at(speed), 1
+
+    def _steps_at(self, speed: float) -> int:
+        return max(int(speed * min(_CHUNK_SECONDS, self.deadline - time.monotonic())), self._least)

@@ -22,7 +22,7 @@ def spilled(weights: Weights) -> Weights:
     with tempfile.TemporaryFile(buffering=0) as file:
         for index, values in enumerate(map(on_host, leaves)):
             try:
-                file.seek(starts[index])
+                file.seek(int(starts[index]))
                 values.tofile(file)
             except OSError:
                 failed[index] = values.copy()

@@ -195,7 +195,8 @@ def _only_reshapes(net: Layer, path: str, shapes: Tree, batch: Batch) -> bool:
         return False
     program, _ = traces.trace(lambda *args: layer.run(*args).y, *given[path])
     sizes = {v.aval.size for e in program.eqns for v in (*e.invars, *e.outvars)}
-    moves = {e.primitive.name for e in program.eqns} - {"reshape", "squeeze", "slice", "broadcast_in_dim"}
+    moves = {e.primitive.name for e in program.eqns if e.params.get("dimensions") != ()}
+    moves -= {"reshape", "squeeze", "slice", "broadcast_in_dim"}
     return not moves and len(sizes) <= 1 and len(program.out_avals) == 1
 
 
