@@ -18,7 +18,8 @@ every_case = pytest.mark.parametrize("case", catalogue.CASES.values(), ids=catal
 
 
 def test_every_exported_layer_is_in_the_catalogue():
-    exported = {v for v in vars(jn).values() if isinstance(v, type) and issubclass(v, jn.Layer)} - {jn.Layer}
+    public = [getattr(jn, name) for name in jn.__all__]
+    exported = {v for v in public if isinstance(v, type) and issubclass(v, jn.Layer)} - {jn.Layer}
     covered = set()
     for case in catalogue.CASES.values():
         covered |= {type(case.layer), *(type(layer) for _, layer in walk.layers(case.layer))}

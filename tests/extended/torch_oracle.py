@@ -7,7 +7,7 @@ import torch
 import jaxnet as jn
 from jaxnet.core.arrays import as_jax, floats
 from jaxnet.core.layer import as_mask
-from jaxnet.core.routing import without_padding
+from jaxnet.core.padding import without_padding
 
 
 def draw(rng, count, low, high):
