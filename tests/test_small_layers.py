@@ -55,6 +55,11 @@ def test_no_gradient_passes_a_stop(path):
     assert grads["dense_1"]["w"].all() and not grads["dense_0"]["w"].any()
 
 
+def test_the_gradient_check_holds_stopped_values_fixed():
+    block = jn.graph(lambda h: h * jn.StopGradient()(h))
+    assert jn.check_gradients(jn.Sequential(jn.Dense(2), jn.Remat(block)), X).ok
+
+
 def test_stochastic_depth_drops_whole_rows_wherever_the_batch_is_cut():
     layer, ones = jn.StochasticDepth(0.25), np.ones((4000, 2, 2), np.float32)
     y = np.asarray(output(layer, ones, train=True, key=KEY))

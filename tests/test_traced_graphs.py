@@ -202,6 +202,14 @@ def test_a_trained_part_keeps_its_weights(tmp_path):
     assert not fresh["dense_1"]["b"].any() and fresh["dense_0"]["b"].any()
 
 
+def test_a_model_is_called_like_a_layer():
+    part = initial(jn.Dense(4), X, seed=5)
+    net = jn.graph(lambda x: 2 * part(x, name="part"))
+    assert_close(output(net, X), 2 * part(X))
+    with pytest.raises(ValueError, match=r"jn\.shared"):
+        jn.graph(lambda x: part(part(x)))
+
+
 def test_sweeps_keep_trained_parts_and_numbers_apart():
     x, y = blobs()
     parts = [initial(jn.Dense(3), x, seed) for seed in (1, 2)]

@@ -10,7 +10,7 @@ from jaxnet.blocks.symbols import NO_ARRAY, Symbol
 from jaxnet.core.config import changed, parts, required
 from jaxnet.core.graph import Graph, Node, has_weights
 from jaxnet.core.layer import Layer, unwrap
-from jaxnet.core.reuse import Shared
+from jaxnet.core.reuse import Shared, Trained
 from jaxnet.core.routing import Names, as_tuple
 from jaxnet.core.sequential import free_name
 from jaxnet.layers.function import Function
@@ -65,7 +65,8 @@ class _Recording:
         if name is not None and name in self._names():
             raise ValueError(f"the name '{name}' is taken by an input or an earlier node. Choose another")
         call = _Call(layer, x, name, shares, _users_line())
-        first = self._called.setdefault(id(layer), call)
+        called = layer.model if isinstance(layer, Trained) and layer.keeps_weights else layer
+        first = self._called.setdefault(id(called), call)
         if first is not call and not shares and not isinstance(layer, Shared) and has_weights(layer):
             raise ValueError(
                 f"this {type(unwrap(layer)).__name__} has weights, and is called a second time. For one "

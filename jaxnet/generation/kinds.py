@@ -12,6 +12,7 @@ from jaxnet.core.graph import is_graph
 from jaxnet.core.layer import Layer, Params, State, unwrap
 from jaxnet.core.operations import Reach
 from jaxnet.core.paths import Tree
+from jaxnet.core.reuse import Shared, Trained
 from jaxnet.core.routing import as_tuple
 from jaxnet.layers.remat import Remat
 from jaxnet.runtime.programs import remembered
@@ -20,7 +21,7 @@ _LENGTHS = 5, 7
 
 
 def without_remat(layer: Any) -> Layer:
-    return without_remat(layer.layer) if type(layer) is Remat else layer
+    return without_remat(layer.layer) if type(layer) in (Remat, Shared, Trained) else layer
 
 
 def treats_positions_alone(layer: Layer, params: Params, state: State, x: Tree, growing: list[bool]) -> bool:

@@ -10,9 +10,10 @@ import numpy as np
 
 from jaxnet.core import paths, walk
 from jaxnet.core.arrays import as_jax, floats, is_float
-from jaxnet.core.layer import Context, Layer, as_mask
+from jaxnet.core.layer import Context, Layer, Params, Pass, State, Wrapper, as_mask
 from jaxnet.core.paths import Tree
 from jaxnet.gradients.widening import in_float64
+from jaxnet.layers.stopping import StopGradient
 from jaxnet.runtime.model import Model
 
 _AUTODIFF_TOLERANCE = 1e-10
@@ -70,6 +71,14 @@ class GradientReport:
         return "\n".join([*lines, "All gradients agree." if self.ok else wrong])
 
 
+@dataclass(frozen=True)
+class _Held(Wrapper):
+    y: Tree
+
+    def run(self, params: Params, state: State, x: Tree, ctx: Context) -> Pass:
+        return self.layer.run(params, state, x, ctx)._replace(y=self.y)
+
+
 def check_gradients(
     net: Layer | Model, x: Tree, *, mask: Tree = None, train: bool = True, seed: int = 0
 ) -> GradientReport:
@@ -88,7 +97,7 @@ def check_gradients(
         state = jax.tree.map(lambda a: np.asarray(a, float) if is_float(a) else a, model.state)
         point = jax.tree.map(lambda a: _nudged(np.asarray(a, float), rng), (model.params, floats(x)))
 
-        def run(point: Tree) -> Any:
+        def run(point: Tree, net: Layer = net) -> Any:
             inputs = jax.tree.map(lambda fixed, free: fixed if free is None else free, x, point[1])
             return net.run(point[0], state, inputs, ctx)
 
@@ -97,14 +106,28 @@ def check_gradients(
             floats(jax.eval_shape(lambda p: run(p).y, point)),
         )
 
-        def value(point: Tree) -> jax.Array:
-            return sum(jax.tree.leaves(jax.tree.map(jnp.vdot, floats(run(point).y), dy)), jnp.zeros(()))
+        def value(point: Tree, net: Layer = net) -> jax.Array:
+            return sum(jax.tree.leaves(jax.tree.map(jnp.vdot, floats(run(point, net).y), dy)), jnp.zeros(()))
+
+        def moved(elsewhere: Tree) -> jax.Array:
+            """The value, with each stopped gradient's output held as it is at `point`."""
+            if not any(isinstance(layer, StopGradient) for _, layer in walk.layers(net)):
+                return value(elsewhere)
+            plain = walk.without_wrappers(net)
+            done = run(as_jax(point), plain)
+            held = {"": done.y, **dict(walk.activations(plain, done.cache))}
+            return value(
+                elsewhere,
+                walk.rewrite(
+                    plain, lambda p, old: _Held(old, held[p]) if isinstance(old, StopGradient) else old
+                ),
+            )
 
         def both(point: Tree) -> Tree:
             return net.backward(point[0], run(point).cache, dy), jax.grad(value)(point)
 
         manual, automatic = map(paths.flatten, jax.device_get(jax.jit(in_float64(both))(point)))
-        rows = _compare(jax.jit(in_float64(value)), point, manual, automatic, rng)
+        rows = _compare(jax.jit(in_float64(moved)), point, manual, automatic, rng)
     order = {path: index for index, (path, _) in enumerate(walk.layers(net))}
     names = {path: path[2:] if path[0] == "0" else f"(input){path[1:]}" for path in rows}
     ranked = sorted(rows, key=lambda path: _rank(names[path], order))

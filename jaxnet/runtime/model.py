@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxnet.core.errors import require_count
-from jaxnet.core.layer import Layer, Params, State
+from jaxnet.core.layer import Layer, Params, State, Symbolic
+from jaxnet.core.reuse import as_layer
 from jaxnet.runtime.device import tracing
 from jaxnet.runtime.frames import Columns
 from jaxnet.runtime.inputs import checked_inputs
@@ -30,14 +31,27 @@ class Model:
     columns: Columns = field(default=(), metadata={"static": True})
 
     def __call__(
-        self, x: Any, *, mask: Any = None, key: PRNGKeyArray | None = None, batch_size: int | None = None
+        self,
+        x: Any,
+        *,
+        mask: Any = None,
+        key: PRNGKeyArray | None = None,
+        batch_size: int | None = None,
+        name: str | None = None,
     ) -> Any:
         """What `apply` gives in evaluation mode, compiled: JAX arrays for JAX inputs, otherwise NumPy's.
 
         Args:
             key: for units that draw random numbers in evaluation.
             batch_size: how many rows go through at a time. By default, as many as need little memory.
+            name: inside a `jn.graph` function, the name of its node, which keeps the model's weights.
         """
+        if any(isinstance(leaf, Symbolic) for leaf in jax.tree.leaves(x, lambda p: isinstance(p, list))):
+            if any(option is not None for option in (mask, key, batch_size)):
+                raise TypeError(
+                    "inside jn.graph a model takes only name=; the rest comes from the whole network"
+                )
+            return as_layer(self, "Model")(x, name=name)
         if tracing():
             return self.net.apply(self.params, self.state, x, key=key, mask=mask)[0]
         if batch_size is not None:
