@@ -6,7 +6,7 @@ validation:
 nav:
   - index.md
   - Manual: [networks.md, training.md, objectives.md, images.md, sequences.md, pretrained.md, scale.md, inspection.md, tables.md, command-line.md, files.md]
-  - Learn: [backpropagation.md, gallery.md, applications.md, migrating.md]
+  - Learn: [backpropagation.md, gallery.md, research.md, applications.md, migrating.md]
   - Reference: [api.md, performance.md, architecture.md, contributing.md]
 plugins:
   - search

@@ -565,12 +565,13 @@ def test_bfloat16_stores_large_activations_narrow(path):
     net, x = jn.blocks.mlp([256] * 4, activation=jn.Tanh()), jax.ShapeDtypeStruct((4096, 256), np.float32)
     params, _ = jax.eval_shape(net.init, jax.random.key(0), x)
 
-    def kept_bytes(net):
+    def kept_types(net):
         def cache(params, x):
             if path == "manual":
                 return net.run(params, {}, x, jn.Context()).cache.caches
             return jax.vjp(lambda params: net.apply(params, {}, x)[0], params)[1]
 
-        return sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(jax.eval_shape(cache, params, x)))
+        return {a.dtype.name for a in jax.tree.leaves(jax.eval_shape(cache, params, x)) if a.size >= x.size}
 
-    assert kept_bytes(mixed(net, frozenset(), path == "manual")) < 0.55 * kept_bytes(net)
+    assert kept_types(net) == {"float32"}
+    assert kept_types(mixed(net, frozenset(), path == "manual")) == {"bfloat16"}

@@ -1,5 +1,7 @@
 """The default recipe does not care about the units of the data."""
 
+from dataclasses import dataclass
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -136,3 +138,65 @@ def test_a_large_trained_part_keeps_its_statistics_and_nearly_its_weights(monkey
     tuned = jn.fit(jn.Sequential(body=body, head=jn.Dense(1)), Z + 0.3, T, loss=MSE, epochs=2).model
     assert_close(tuned.state["body"], body.state, 0)
     assert_close(tuned.params["body"], body.params, 3e-4)
+
+
+@dataclass(frozen=True)
+class PixelDense(jn.Dense):
+    def forward(self, params, state, x, ctx):
+        return super().forward(params, state, (x - 128) / 30, ctx)
+
+
+@dataclass(frozen=True)
+class ScalesByState(jn.Layer):
+    def init(self, key, x):
+        return {}, {"spread": jnp.full((1, 3), 1e3)}
+
+    def forward(self, params, state, x, ctx):
+        return x / (state["spread"] + 1e-6), state, None
+
+
+def skips_marked(outputs, targets):
+    return jnp.where(targets == -999, 0, (outputs - targets) ** 2).mean(-1)
+
+
+def pinball(outputs, targets):
+    levels = jnp.array([[0.5, 0.1, 0.9]])
+    return jnp.maximum(levels * (targets - outputs), (levels - 1) * (targets - outputs)).mean(-1)
+
+
+PRICES = 3e5 + 5e4 * T
+SELF_SCALED = {
+    "a subclass that scales": (jn.Sequential(PixelDense(32), jn.ReLU(), jn.Dense(1)), 128 + 30 * Z, T, {}),
+    "statistics in the state": (jn.Sequential(ScalesByState(), NET), 1e3 * Z, T, {}),
+    "a skip path": (jn.Sequential(jn.Residual(jn.blocks.mlp([16, 3])), jn.Dense(1)), Z / 100, T, {}),
+    "positive outputs": (jn.Sequential(NET, jn.Softplus()), Z, PRICES, {}),
+    "quantiles": (jn.blocks.mlp([32, 3]), Z, PRICES, {"loss": pinball}),
+    "frozen biases": (NET, 100 * Z, T, {"freeze": "*/b"}),
+}
+
+
+@pytest.mark.parametrize(("net", "x", "y", "options"), SELF_SCALED.values(), ids=SELF_SCALED)
+def test_networks_with_scales_of_their_own(net, x, y, options):
+    model = jn.fit(net, x, y[:, None], **{"loss": MSE, "epochs": 300} | options).model
+    assert r2_score(y, model(x)[:, 0]) > 0.95
+
+
+def test_the_data_is_measured_as_training_sees_it():
+    scaled = jn.fit(NET, 255 * Z, T, loss=MSE, augment=lambda key, batch: batch._replace(x=batch.x / 255))
+    marked = jn.fit(NET, Z, np.where(np.arange(400) % 2, T, -999)[:, None], loss=skips_marked)
+    order = np.argsort(T).reshape(-1, 2)
+    in_pairs = jn.fit(NET, [(Z[rows], T[rows]) for rows in order], loss=MSE, epochs=10)
+    assert min(r2_score(T, run.model(Z)) for run in (scaled, marked, in_pairs)) > 0.95
+
+
+def test_weights_set_by_hand_are_kept():
+    exact = jn.Model(jn.Dense(1), {"w": jnp.array([[6.0], [-6], [5]]), "b": jnp.zeros(1)}, {})
+    assert r2_score(1e3 * T, jn.fit(exact, 100 * Z, 1e3 * T, loss=MSE, epochs=3).model(100 * Z)) > 0.999
+
+
+def test_each_network_of_a_grid_is_measured_itself():
+    def net(scale):
+        return jn.Sequential(jn.Function(lambda v: v * scale), NET)
+
+    runs = jn.fit_many(net, Z, T, grid={"scale": [100.0, 1.0]}, loss=MSE, epochs=3)
+    assert_same_run(runs[1], jn.fit(net(1.0), Z, T, loss=MSE, epochs=3), 1e-4)

@@ -31,10 +31,23 @@ class Config:
             writers = [base for base in cls.__mro__ if vars(base).keys() & {follower, *leaders}]
             if follower not in vars(writers[0]):
                 setattr(cls, follower, next(vars(b)[follower] for b in writers[::-1] if follower in vars(b)))
+        if "__init__" in vars(cls) and "__eq__" not in vars(cls):  # it may set more than its parent's fields
+            cls.__eq__, cls.__hash__ = _same_attributes, lambda self: hash(type(self))  # pyright: ignore
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):  # pyright: ignore[reportArgumentType]
             object.__setattr__(self, field.name, _hashable(getattr(self, field.name)))
+
+
+def _same_attributes(a: Any, b: Any) -> bool:
+    def same(x: Any, y: Any) -> bool:
+        return x is y or (type(x) is type(y) and not hasattr(x, "shape") and (x == y) is True)
+
+    return (
+        type(a) is type(b)
+        and vars(a).keys() == vars(b).keys()
+        and all(same(v, vars(b)[k]) for k, v in vars(a).items())
+    )
 
 
 def _hashable(value: Any) -> Any:
@@ -122,6 +135,17 @@ def _compiled_fields(kind: type) -> list[str] | None:
 
 def is_sealed(value: Any) -> bool:
     return spelling(value) is not None
+
+
+def takes_two(function: Callable[..., Any]) -> bool:
+    """Whether a function takes a second argument, as optax's `l2_loss(predictions, targets=None)` can."""
+    try:
+        inspect.signature(function).bind_partial(0, 0)
+    except TypeError:
+        return False
+    except ValueError:
+        pass
+    return True
 
 
 def required(function: Callable[..., Any]) -> list[str]:

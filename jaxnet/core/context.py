@@ -60,7 +60,7 @@ class Raised(NamedTuple):
             values = masked(values, real).sum(others) / jnp.maximum(real.sum(others), 1)
         elif others:
             values = values.mean(others)
-        if scoring.shares is None:
+        if scoring.shares is None or values.shape not in ((), scoring.shares.shape):
             return values.mean()
         return jnp.where(scoring.shares > 0, jnp.atleast_1d(values) * scoring.shares, 0).sum()
 

@@ -18,7 +18,7 @@ class Reach(enum.Flag):
 
 
 CALLS = {"jit", "closed_call", "core_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
-SIZES = {"shape", "new_sizes", "limit_indices", "slice_sizes", "length", "sharding", "out_sharding"}
+SIZES = {"shape", "new_sizes", "limit_indices", "reps", "slice_sizes", "length", "sharding", "out_sharding"}
 """Parameters that only repeat the shape of the result."""
 
 # These treat every index alike along any axis that they leave in their result.
@@ -64,6 +64,18 @@ _ACTS_ON: dict[str, Callable[[dict[str, Any], int], Container[int]]] = {
 }
 
 
+def is_elementwise(equation: Any) -> bool:
+    name = equation.primitive.name
+    if name in CALLS:
+        return all(is_elementwise(e) for p in equation.params.values() for e in getattr(p, "eqns", ()))
+    same = {v.aval.ndim for v in (*equation.invars, *equation.outvars)} - {0}
+    return (
+        name in _EVEN
+        and len(same) <= 1
+        and not name.startswith(("dot", "dynamic", "reduce", "arg", "transpose"))
+    )
+
+
 def reach_of(equation: Any, ins: list[int | None], outs: list[int | None], folded: bool) -> Reach:
     """The reach of one operation, given where the axis lies in each operand and result.
 
@@ -97,7 +109,7 @@ def reach_of(equation: Any, ins: list[int | None], outs: list[int | None], folde
 def _made(equation: Any, axis: int | None) -> Reach:
     """The reach of an operation that brings the axis into being."""
     name, p = equation.primitive.name, equation.params
-    if name == "broadcast_in_dim":
+    if name == "broadcast_in_dim" or (name == "tile" and equation.invars[0].aval.shape[axis] == 1):
         return Reach.OWN
     if name == "iota":
         return Reach.INDEX if p["dimension"] == axis else Reach.OWN

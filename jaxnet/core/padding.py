@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool
 
 from jaxnet.core import axes, traces
 from jaxnet.core.arrays import is_float, leading, masked, spec
-from jaxnet.core.operations import Reach
+from jaxnet.core.operations import Reach, is_elementwise
 from jaxnet.core.paths import Tree
 
 Mask = Bool[Array, "rows ..."]
@@ -65,7 +65,7 @@ def positions(function: Callable[[Tree, Tree, Tree], Tree], fixed: Tree, x: Tree
             if (found := _along(axis, function, fixed, x, mask, shapes if lined_up else [])) is not None:
                 break
         else:
-            return Positions(Reach.ALL, None)
+            return _at_one_length(function, fixed, x, mask)
         outcomes, structure = jax.tree.flatten(found, is_leaf=lambda part: isinstance(part, axes.Outcome))
         reach |= axes.joint(o.reach if o.axis in (None, axis) else Reach.ALL for o in outcomes)
         here = structure.unflatten(o.axis == axis for o in outcomes)
@@ -76,6 +76,22 @@ def positions(function: Callable[[Tree, Tree, Tree], Tree], fixed: Tree, x: Tree
     if across is None or any(Reach.EARLIER in outcome.reach for outcome in axes.outcomes(across)):
         return Positions(Reach.ALL, kept)
     return Positions(reach, kept)
+
+
+def _at_one_length(function: Any, fixed: Tree, x: Tree, mask: Tree) -> Positions:
+    """A function that fits just this length, as `x + table` does, passes if it is elementwise in `x`."""
+    (program, results), shape = (
+        traces.trace(function, *spec((fixed, x, mask))),
+        jax.tree.leaves(mask)[0].shape,
+    )
+    start = len(jax.tree.leaves(fixed))
+    touched = set(program.jaxpr.invars[start : start + len(jax.tree.leaves(x))])
+    for e in program.jaxpr.eqns:
+        if any(not isinstance(v, Literal) and v in touched for v in e.invars):
+            if not is_elementwise(e):
+                return Positions(Reach.ALL, None)
+            touched.update(e.outvars)
+    return Positions(Reach.INDEX, jax.tree.map(lambda result: result.shape[: len(shape)] == shape, results))
 
 
 def _along(axis: int, function: Any, fixed: Tree, x: Tree, mask: Tree, alike: list[tuple[int, ...]]) -> Tree:

@@ -119,12 +119,8 @@ class Objective(Config):
             pair = term.pair(done.y, batch.y, done.mask)
             values = term.values(pair, step)
             losses = values["loss"]
-            weighed = term.weights(batch.sample_weight) is not None
-            if weighed and not is_sealed(term.loss) and not jax.eval_shape(term.loss.forward, *pair[:2]).ndim:
-                raise ShapeError(
-                    f"{term.title('loss')} gives one value for the batch, so rows cannot be weighed. "
-                    "Give a value for each row, and leave the mean to jaxnet"
-                )
+            if term.weights(batch.sample_weight) is not None:
+                term.require_rows(pair)
             real = _product(losses, term.real(pair, losses, LAST_STEP), rows)
             weight = _product(losses, real, term.weights(batch.sample_weight))
             scored.append(Scored(pair, values, weight, losses.size if real is None else real.sum()))

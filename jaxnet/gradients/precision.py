@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxnet.core import paths, walk
 from jaxnet.core.arrays import floats
+from jaxnet.core.config import is_sealed
 from jaxnet.core.graph import is_graph
 from jaxnet.core.layer import Context, Layer, Params, Pass, State, Wrapper, pull_back
 from jaxnet.core.paths import Tree
@@ -36,12 +37,13 @@ class _Narrow(Wrapper):
 
     def run(self, params: Params, state: State, x: Tree, ctx: Context) -> Pass:
         if self.manual:
-            done = self.layer.run(_narrowed(params), state, x, ctx)
+            done = self.layer.run(self._narrowed(params), state, x, ctx)
             return done._replace(cache=_stored(done.cache, (x, done.y)))
 
         def run(params: Params, x: Tree, fixed: Tree) -> Tree:
             inner = fixed[1].anew()
-            return self.layer.run(_narrowed(params), fixed[0], x, inner)._replace(cache=None), inner.raised
+            done = self.layer.run(self._narrowed(params), fixed[0], x, inner)
+            return done._replace(cache=None), inner.raised
 
         def forward(params: Params, x: Tree, fixed: Tree) -> tuple[Tree, Tree]:
             result, pull = jax.vjp(lambda params, x: run(params, x, fixed), params, x)
@@ -55,13 +57,15 @@ class _Narrow(Wrapper):
         return done
 
     def backward(self, params: Params, cache: Tree, dy: Tree) -> tuple[Params, Tree]:
-        return pull_back(self.layer, _narrowed(params), _fetched(cache), dy)
+        return pull_back(self.layer, self._narrowed(params), _fetched(cache), dy)
 
-
-def _narrowed(params: Params) -> Params:
-    return jax.tree.map(
-        lambda p, weight: p.astype(jnp.bfloat16) if weight else p, params, paths.weights(params)
-    )
+    def _narrowed(self, params: Params) -> Params:
+        # A user's unit may use a weight many times, and would sum its gradient in bfloat16.
+        if not is_sealed(self.layer):
+            return params
+        return jax.tree.map(
+            lambda p, weight: p.astype(jnp.bfloat16) if weight else p, params, paths.weights(params)
+        )
 
 
 @jax.tree_util.register_dataclass

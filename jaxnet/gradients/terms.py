@@ -11,9 +11,11 @@ from jaxtyping import Array, Bool, Float
 
 from jaxnet.core import padding, paths, walk
 from jaxnet.core.arrays import describe, float_type, is_float, leading
-from jaxnet.core.config import Config, is_sealed, is_users, required
+from jaxnet.core.config import Config, is_sealed, is_users, takes_two
+from jaxnet.core.context import LAST_STEP
 from jaxnet.core.errors import ShapeError, suggest
 from jaxnet.core.layer import Layer
+from jaxnet.core.operations import Reach
 from jaxnet.core.paths import Tree
 from jaxnet.core.targets import aligned
 from jaxnet.layers.activations import Sigmoid, Softmax, Tanh
@@ -123,7 +125,7 @@ class Term(Config):
                     pair[:2],
                     (pair.mask, None),
                 )
-                mask = None if reach else mask
+                mask = None if reach & ~Reach.INDEX else mask
         if mask is None or (kept and mask.shape != values.shape[: mask.ndim]):
             raise ShapeError(
                 f"expected {self.title('loss')} and each metric to give a value for each position "
@@ -131,6 +133,17 @@ class Term(Config):
                 "Reduce only a last axis of features, and leave the mean over positions to jaxnet"
             )
         return jnp.broadcast_to(leading(mask, values), values.shape) if kept else None
+
+    def require_rows(self, pair: Pair) -> None:
+        """Refuse a function that sample weights could not act on."""
+        for (name, function), code in zip(
+            self.functions(LAST_STEP).items(), (self.loss, *self.metrics), strict=True
+        ):
+            if not is_sealed(code) and not jax.eval_shape(lambda *a, f=function: f(*a), *pair[:2]).ndim:
+                raise ShapeError(
+                    f"{self.title(name)} gives one value for the batch, so rows cannot be weighed. "
+                    "Give a value for each row, and leave the mean to jaxnet"
+                )
 
     def title(self, name: str) -> str:
         of = f" of '{self.output}'" if self.output else ""
@@ -215,5 +228,5 @@ def _metric(metric: Any) -> Metric | Overall:
         raise TypeError(f"a metric must be a function such as jn.metrics.accuracy, got {metric!r}")
     if isinstance(metric, Metric | Overall):
         return metric
-    function = as_loss(metric).forward if len(required(metric)) == 1 else cast(LossLike, metric)
+    function = cast(LossLike, metric) if takes_two(metric) else as_loss(metric).forward
     return Metric(getattr(metric, "__name__", type(metric).__name__), function)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxnet.core.arrays import as_jax, float_type, floats, leading
-from jaxnet.core.config import Config, is_users, required
+from jaxnet.core.config import Config, is_users, required, takes_two
 from jaxnet.core.context import LAST_STEP, Weight
 from jaxnet.core.layer import Layer
 from jaxnet.core.paths import Tree
@@ -106,7 +106,8 @@ class Custom(Loss):
     function: Callable[..., Values]
 
     def forward(self, outputs: Tree, targets: Tree) -> Values:
-        return self.function(outputs, targets) if self.needs_targets else self.function(outputs)
+        given = self.needs_targets or (targets is not None and takes_two(self.function))
+        return self.function(outputs, targets) if given else self.function(outputs)
 
     @property
     def needs_targets(self) -> bool:
@@ -119,15 +120,14 @@ def as_loss(loss: Any) -> Loss:
     return loss if isinstance(loss, Loss) and not is_users(loss, "__call__") else Custom(cast(Any, loss))
 
 
-def rise_around_targets(loss: Loss, outputs: np.ndarray, distance: Any, row_shape: tuple[int, ...]) -> float:
+def rise_around_targets(loss: Loss, outputs: np.ndarray, distance: Any, targets: np.ndarray) -> float:
     """How much a loss rises this far from targets equal to these outputs, or 0 if it is not lowest at them.
 
     It is lowest there if outputs are in the targets' own units, and not, say, logits or logarithms.
     """
-    targets = jnp.asarray(outputs.reshape(len(outputs), *row_shape))
     try:
         at, *around = (
-            float(np.mean(loss.forward(jnp.asarray(outputs + side * distance), targets)))
+            float(np.mean(loss.forward(jnp.asarray(outputs + side * distance), jnp.asarray(targets))))
             for side in (0, -1, 1)
         )
     except Exception:  # the user's loss may take nothing but the real data

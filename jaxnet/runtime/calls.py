@@ -1,10 +1,13 @@
 """The user's own code inside a computation: what it computes now, and whether it keeps rows apart."""
 
+import random
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxnet.core import axes, traces, walk
 from jaxnet.core.arrays import floats, spec, with_rows
@@ -39,8 +42,12 @@ class Call:
 
     def require_pure(self) -> str:
         """The fingerprint, which must be the same every time."""
+        before, started = _random_states(), time.monotonic()
         first, *others = (self.fingerprint() for _ in range(self.trials))
-        if any(other != first for other in others):
+        if drew := (after := _random_states()) != before:
+            time.sleep(time.monotonic() - started)  # it may have been another thread, such as a loader's
+            drew = _random_states() == after
+        if drew or any(other != first for other in others):
             raise ValueError(
                 f"{self.name} computes something else each time that it is called, but compiled code would "
                 "repeat the first. Draw random numbers with jax.random from the key that it is given, not "
@@ -63,6 +70,11 @@ class Call:
                 return Reach.ALL
             reach |= axes.joint(outcome.reach for outcome in axes.outcomes(found.by_row))
         return reach
+
+
+def _random_states() -> Any:
+    _, words, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), rest
 
 
 def apart(calls: Sequence[Call], sizes: Sequence[int]) -> bool:

@@ -4,15 +4,16 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxnet.core import walk
-from jaxnet.core.arrays import spec, with_rows
+from jaxnet.core.arrays import leading, spec, with_rows
 from jaxnet.core.errors import require_count
 from jaxnet.core.layer import Params, State
 from jaxnet.core.paths import Tree
-from jaxnet.gradients.objective import Batch, Objective, Rows, Totals, make_objective
+from jaxnet.gradients.objective import Batch, Objective, Rows, Scored, Totals, make_objective
 from jaxnet.gradients.terms import Losses, Metrics
 from jaxnet.runtime.calls import Call, apart
 from jaxnet.runtime.chunks import exact_spans, one_ahead, spans, take
@@ -114,7 +115,7 @@ class Scorer:
     ) -> Iterator[Tree]:
         for batch in batches:
             count = rows_of(batch) if rows is None else len(rows)
-            cost, pieces = self._pieces.get(
+            cost, pieces, padded = self._pieces.get(
                 (shapes(batch), count), lambda b=batch, n=count: self._split(params, state, b, n)
             )
             for span in pieces:
@@ -124,11 +125,9 @@ class Scorer:
                 program = self._programs.get(
                     tuning, lambda t=tuning: Program(_score, (self.objective, self.devices), t)
                 )
-                yield program(
-                    params, state, part, None if is_ragged(part) else np.arange(span.size) < span.real, key
-                )
+                yield program(params, state, part, np.arange(span.size) < span.real if padded else None, key)
 
-    def _split(self, params: Params, state: State, batch: Batch, count: int) -> tuple[Cost, list[Any]]:
+    def _split(self, params: Params, state: State, batch: Batch, count: int) -> tuple[Cost, list[Any], bool]:
         def survey() -> tuple[Cost, list[Call]]:
             given = spec(batch) if is_ragged(batch) else with_rows(batch, count)
             calls = self.objective.calls(params, state, given, train=False)
@@ -137,12 +136,16 @@ class Scorer:
             return row_cost(self.objective.net, params, state, given.x), calls
 
         if is_ragged(batch):
-            return survey()[0], exact_spans(count, None)
+            return survey()[0], exact_spans(count, None), False
         cost, calls = self._surveys.get(shapes(with_rows(batch, 1)), survey)
         pieces = spans(count, cost, self.most_rows)
         if apart(calls, [count, *(span.size for span in pieces)]):
-            return cost, pieces
-        return cost, exact_spans(count, None if walk.mixes_rows(self.objective.net) else self.batch_size)
+            return cost, pieces, True
+        return (
+            cost,
+            exact_spans(count, None if walk.mixes_rows(self.objective.net) else self.batch_size),
+            False,
+        )
 
 
 def _score(
@@ -153,11 +156,24 @@ def _score(
     key = validation_key() if key is None else key
     totals, scored = objective.evaluated(params, state, devices.split(batch), rows, key)
     examples = [
-        (*s.pair[:2], jax.numpy.ones_like(s.values["loss"]) if s.weight is None else s.weight)
-        for term, s in zip(objective.terms, scored, strict=True)
-        if term.overall
+        (*s.pair[:2], _by_example(s)) for term, s in zip(objective.terms, scored, strict=True) if term.overall
     ]
     return devices.settle(None, (totals, examples))[1]
+
+
+def _by_example(scored: Scored) -> Any:
+    """A weight for each vector of outputs, whatever axes the loss happens to reduce."""
+    weight, output = scored.weight, jax.tree.leaves(scored.pair.outputs)[0]
+    weight = jnp.ones_like(scored.values["loss"]) if weight is None else weight
+    if weight.ndim == output.ndim > 1 and all(
+        m.ndim < output.ndim for m in jax.tree.leaves(scored.pair.mask)
+    ):
+        return weight[..., 0]
+    shape = output.shape[:-1]
+    lines_up = weight.ndim < len(shape) and all(
+        a.shape[: len(shape)] == shape for a in jax.tree.leaves(scored.pair[:2])
+    )
+    return jnp.broadcast_to(leading(weight, output[..., 0]), shape) if lines_up else weight
 
 
 def _counted(outputs: Tree, targets: Tree, weights: Any) -> Tree:

@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 
 from jaxnet.core import paths, walk
 from jaxnet.core.arrays import as_jax, on_host, spec
-from jaxnet.core.config import parts
+from jaxnet.core.config import parts, spelling
 from jaxnet.core.layer import Layer
 from jaxnet.core.reuse import Trained, trained_parts
 from jaxnet.gradients.objective import Batch, make_objective
@@ -183,10 +184,12 @@ def traits_of(
     if isinstance(step, GradientStep) and isinstance(step.optimizer, Recipe):
         steps = epochs * data.steps_per_epoch(rows)
         if measures:
-            if id(rows) not in data.units:  # members that differ only in their seed share their rows
-                data.units[id(rows)] = rows, measure(data, rows, shapes[:2], step.frozen)
-            model = given_model(member.start)
-            units = with_fresh(data.units[id(rows)][1], model and model.params, network_of(member.start))
+            net, model = network_of(member.start), given_model(member.start)
+            # Members that differ only in their seed share their measures.
+            if (key := (id(rows), spelling(net) or id(net))) not in data.units:
+                data.units[key] = rows, net, measure(net, step, data, rows, shapes[:2])
+            first = partial(net.init, jax.random.key(member.seed), spec(data.source.first.x))
+            units = with_fresh(data.units[key][2], model and model.params, net, lambda: first()[0])
     means = None if rows is None else data.examples.mean_weights(data.objective.terms, rows)
     varied = {name: np.asarray(value, dtype) for name, value in member.varied.items()}
     return Traits(

@@ -46,7 +46,9 @@ class Run:
     settings: dict[str, Any] = field(default_factory=dict)
     rows: Int[np.ndarray, " rows"] | None = None
     validation_rows: Int[np.ndarray, " held"] | None = None
-    latest: Latest = field(default_factory=Latest)
+    latest: Latest = field(
+        default_factory=Latest, init=False
+    )  # so that it cannot outlive its model in a copy
 
     @property
     def epochs(self) -> int:

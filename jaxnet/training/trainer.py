@@ -9,14 +9,17 @@ import jax
 import numpy as np
 
 from jaxnet.core.arrays import spec, with_rows
+from jaxnet.core.config import is_sealed
 from jaxnet.core.paths import Tree
 from jaxnet.runtime.calls import Call
 from jaxnet.runtime.device import Tuning, on_cpu
 from jaxnet.runtime.programs import Program
 from jaxnet.runtime.tuning import forward_tuning, step_tuning
+from jaxnet.runtime.watching import Watch
 from jaxnet.training.data.batching import Batching, bears_fillers
 from jaxnet.training.data.dataset import Dataset
 from jaxnet.training.data.feeds import ArrayFeed, Chunk, StreamFeed
+from jaxnet.training.data.streams import Source
 from jaxnet.training.options import LoopOptions
 from jaxnet.training.prepare import Member, traits_of
 from jaxnet.training.step import program
@@ -76,7 +79,7 @@ class Trainer:
         batch = (
             spec(data.examples.batch) if data.whole else with_rows(data.examples.batch, data.batch_size(rows))
         )
-        self.calls = step.calls(shapes, batch)
+        self.batch, self.calls = batch, step.calls(shapes, batch)
         self.fingerprints = {call.name: call.require_pure() for call in self.calls}
         self.cost = step.cost(shapes, batch)
         self.code = self.step = step.suited(self.calls, self.cost, shapes, data.batch_size(rows), devices)
@@ -138,7 +141,8 @@ class Trainer:
 
     @cached_property
     def _scoring_calls(self) -> list[Call]:
-        batch = next(iter(self.data.held_batches()))
+        held = self.data.held
+        batch = held.first if isinstance(held, Source) else (held or self.data.examples).batch
         params, state = (
             self.shapes[:2] if self.shapes.params else jax.eval_shape(self.step.weights, self.shapes)
         )
@@ -228,15 +232,20 @@ class Trainer:
             )
         return self._programs[function, layout](*arrays)
 
+    def watch(self) -> Watch | None:
+        """A watch on the user's code, in training and in validation, if there is any."""
+        calls = self.calls + (self._scoring_calls if self.validates and not is_sealed(self.step) else [])
+        return Watch(self.step, calls) if calls else None
+
     def reread(self) -> None:
-        """Compile anew if the user's code has come to compute something else, as a callback can make it."""
-        if (now := {call.name: call.fingerprint() for call in self.calls}) != self.fingerprints:
-            self.fingerprints, self._programs, size = now, {}, self.batching.size
-            relied = self.layout.fills or (isinstance(self.step, GradientStep) and self.step.pieces > 1)
-            if relied and not bears_fillers(
-                [call for call in self.calls if call.name != "augment"], size, size + 1
-            ):
-                raise ValueError("a callback has made a loss or a unit mix rows. Start a new fit for that")
+        """Compile anew, since a callback has made the user's code compute something else."""
+        self.fingerprints = {call.name: call.fingerprint() for call in self.calls}
+        self._programs, size = {}, self.batching.size
+        relied = self.layout.fills or (isinstance(self.step, GradientStep) and self.step.pieces > 1)
+        if relied and not bears_fillers(
+            [call for call in self.calls if call.name != "augment"], size, size + 1
+        ):
+            raise ValueError("a callback has made a loss or a unit mix rows. Start a new fit for that")
 
     # The rest is all that a sweep overrides, to train several members in each call.
 

@@ -53,7 +53,8 @@ class Batching:
         self.size = self.width = self.last_width = data.batch_size(rows)
         self.source: Literal["rows", "whole", "steps"]
         if rows is None:
-            self.source, self.fills = "steps", calls is not None and not data.whole
+            self.source, self.fills = "steps", self._may_fill(self.size, self.size + 1)
+            self._may_fill = self._may_fill if self.fills else cache(lambda *_: False)
             return
         last = len(rows) % self.size or self.size
         if len(rows) > self.size:
@@ -137,7 +138,10 @@ class Batching:
     def held_orders(
         self, held_rows: Rows | None, calls: list[Call], members: int
     ) -> tuple[np.ndarray | None, ...]:
-        """Validation batches as (batches, rows): few and filled, or as in training. None is all data."""
+        """Validation batches as (batches, rows): few and filled, or as in training. None is all data.
+
+        Batches that can hold no filler have unsigned row numbers.
+        """
         if self._held_whole:
             return (None,)
         rows = np.int32(np.arange(len(self.data.held)) if held_rows is None else held_rows)  # pyright: ignore
@@ -147,5 +151,5 @@ class Batching:
         if apart(calls, [count, width]):
             return (filled(np.asarray(rows), math.ceil(count / width) * width).reshape(-1, width),)
         size = min(self.data.options.batch_size or count, count)
-        full, rest = np.split(rows, [count // size * size])
+        full, rest = np.split(np.asarray(rows, np.uint32), [count // size * size])
         return full.reshape(-1, size), *([rest[None]] if len(rest) else [])

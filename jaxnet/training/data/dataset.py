@@ -34,12 +34,12 @@ class Dataset:
         self.objective = examiner.objective
         self.whole = is_ragged(source.first) or walk.mixes_rows(self.objective.net)
         self.on_device: dict[str, Batch] = {}
-        self.units: dict[int, Any] = {}
+        self.units: dict[Any, Any] = {}
         given = options.validation
         self.held = None if given is None or options.fraction else self._read_validation(given)
 
     def _read_validation(self, given: Any) -> Examples | Source:
-        targets = any(term.loss.needs_targets for term in self.objective.terms)
+        targets = self.examples.batch.y is not None and bool(self.objective.terms)
         # A list is a pair [x, y] if it holds two things of which the first is not itself a batch.
         pair = (
             targets and isinstance(given, list) and len(given) == 2 and not isinstance(given[0], tuple | list)

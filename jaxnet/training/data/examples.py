@@ -20,7 +20,8 @@ from jaxnet.gradients.objective import Batch, Objective, weight_scale
 from jaxnet.gradients.terms import Term
 from jaxnet.losses.base import rise_around_targets, unscaled
 from jaxnet.metrics.examples import OfClasses
-from jaxnet.runtime.chunks import exact_spans, spans, take
+from jaxnet.runtime.calls import apart
+from jaxnet.runtime.chunks import Span, exact_spans, spans, take
 from jaxnet.runtime.cost import row_cost
 from jaxnet.runtime.frames import Columns
 from jaxnet.runtime.inputs import (
@@ -185,9 +186,9 @@ class Examiner:
     def _real_positions(self, batch: Batch) -> list[np.ndarray | None]:
         if batch.mask is None or not self.objective.terms:
             return [None] * len(self.objective.terms)
+        pieces = self._seen.get(("pieces", shapes(batch)), lambda: self._pieces(batch))
+        rows = rows_of(batch)
         # Only the masks are computed, so the weights need not exist.
-        cost, rows = row_cost(self.objective.net, self._params, self._state, batch.x), rows_of(batch)
-        pieces = exact_spans(rows, None) if walk.may_mix_rows(self.objective.net) else spans(rows, cost)
         parts = [
             jax.tree.map(
                 lambda real, span=span: np.asarray(real)[: span.real if span.size != rows else None],
@@ -199,6 +200,13 @@ class Examiner:
             for span in pieces
         ]
         return jax.tree.map(lambda *real: np.concatenate(real), *parts)
+
+    def _pieces(self, batch: Batch) -> list[Span]:
+        rows, weights = rows_of(batch), (self._params, self._state)
+        pieces = spans(rows, row_cost(self.objective.net, *weights, batch.x))
+        calls = self.objective.calls(*weights, spec(batch), train=False)
+        fits = not is_ragged(batch) and apart(calls, [rows, *(span.size for span in pieces)])
+        return pieces if fits else exact_spans(rows, None)
 
     def _class_weights(self, term: Term, labels: Any, counted: Any, name: str, output: Any) -> np.ndarray:
         if labels is None:
@@ -224,7 +232,9 @@ class Examiner:
         threshold = readers[0].threshold
         if threshold is None and not is_sealed(term.loss):
             sample = np.resize(np.float32([0, 1]), (4, *output.shape[1:]))
-            threshold = 0.5 if rise_around_targets(term.loss, sample, 0.25, y.shape[1:]) else 0.0
+            threshold = (
+                0.5 if rise_around_targets(term.loss, sample, 0.25, sample.reshape(4, *y.shape[1:])) else 0.0
+            )
         told = term.with_classes(independent=True, threshold=threshold)
         terms = tuple(told if other.output == term.output else other for other in self.objective.terms)
         self.objective = replace(self.objective, terms=terms)

@@ -50,8 +50,12 @@ class Source:
         self.require_repeatable()
         return sum(1 for _ in self)
 
+    @property
+    def repeatable(self) -> bool:
+        return not isinstance(self._given, Iterator)
+
     def require_repeatable(self) -> None:
-        if isinstance(self._given, Iterator):
+        if not self.repeatable:
             raise DataError(
                 f"the {self.name}data is a generator, which is spent after one pass. "
                 "Pass the function that makes it, or a list or loader that can be iterated again"

@@ -7,6 +7,7 @@ libraries' versions, so across an upgrade functions are compared by name, and op
 import dataclasses
 import logging
 import re
+import sys
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -100,6 +101,11 @@ class Identity:
                 optimizer = optimizer.build(trainer.epochs * data.steps_per_epoch(first.rows))
             found["the optimizer"] = _behaviour(optimizer, trainer.shapes.params)
             self._code["the optimizer"] = optimizer_call(optimizer, trainer.shapes.params).fingerprint()
+        for metric in (metric for term in data.objective.terms for metric in term.overall):
+            if code := getattr(metric.function, "__code__", None):  # it runs on the host, and has no trace
+                cells = [cell.cell_contents for cell in metric.function.__closure__ or ()]  # pyright: ignore
+                described = code.co_code.hex(), code.co_names, spelling((code.co_consts, cells), rough=True)
+                self._code[f"the metric '{metric.name}'"] = traces.fingerprint(repr(described))
         self._found = found
 
     def saved(self, trainer: Trainer) -> dict[str, Any]:
@@ -107,10 +113,11 @@ class Identity:
             "more": self._more,
             "code": trainer.fingerprints | self._code,
             "tracer": _tracer(),
+            "traced": [leaf.shape for leaf in jax.tree.leaves(trainer.batch)],
         }
 
     def differences(self, saved: dict[str, Any], trainer: Trainer) -> list[str]:
-        more, code, tracer = (saved.pop(name, {}) for name in ("more", "code", "tracer"))
+        more, code, tracer, traced = (saved.pop(name, {}) for name in ("more", "code", "tracer", "traced"))
         found, now, saved = [], self._found | (self._more if more else {}), saved | more
         for name in now | saved:
             old, new = saved.get(name, "absent"), now.get(name, "absent")
@@ -124,10 +131,17 @@ class Identity:
                     )
             elif old != new:
                 found.append(f"{name} was {old:.200} and is now {new:.200}")
-        now = trainer.fingerprints | self._code
-        if tracer == _tracer():
+        if tracer == _tracer() and not found:
+            # A source that shuffles may begin with another shape each time.
+            leaves, structure = jax.tree.flatten(trainer.batch)
+            batch = structure.unflatten(
+                leaf.update(shape=shape) for leaf, shape in zip(leaves, traced, strict=True)
+            )
+            now = {
+                call.name: call.fingerprint() for call in trainer.step.calls(trainer.shapes, batch)
+            } | self._code
             found += [
-                f"{name} computes something else now"
+                f"{name} computes something else now (if a callback had changed it, first set it as it was)"
                 for name in now | code
                 if now.get(name) != code.get(name)
             ]
@@ -159,7 +173,16 @@ def _source() -> int:
 
 def _tracer() -> str:
     """All that a fingerprint depends on, beside the user's code."""
-    return str((jax.__version__, optax.__version__, _source(), on_cpu(), jax.default_matmul_precision.value))
+    return str(
+        (
+            sys.version_info[:2],
+            jax.__version__,
+            optax.__version__,
+            _source(),
+            on_cpu(),
+            jax.default_matmul_precision.value,
+        )
+    )
 
 
 def _wiring(layer: Any) -> str:

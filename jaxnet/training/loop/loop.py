@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet.core.arrays import on_host
-from jaxnet.core.config import is_sealed
+from jaxnet.core.config import changed, is_sealed
 from jaxnet.runtime.model import Model
+from jaxnet.runtime.watching import stale
 from jaxnet.training.data.feeds import Chunk
 from jaxnet.training.loop import divergence
 from jaxnet.training.loop.divergence import Stretch
@@ -61,6 +62,7 @@ class Loop:
                 self.group, [carries.pop(m.seed, None) or self._first_carry(m) for m in members]
             )
         self._reserve = Reserve(self._first_weights, trainer.devices) if trainer.donates else None
+        self._watch = trainer.watch() if options.callbacks or trainer.data.streams else None
         self._booked, self._recent, self._scorers, self._shown = True, [], {}, 0.0
 
     def train(self, deadline: float, progress: Progress, signals: Signals) -> None:
@@ -108,6 +110,10 @@ class Loop:
                     pace.timed(trainer.speed)
                     self._book(chunk, carry, log, signals)
             self._show(progress)
+            # A source is read ahead, so a change that it makes could not take effect at the right step.
+            last = epochs >= trainer.epochs
+            if self._watch and (trainer.data.streams or last) and (name := self._watch.changed(last)):
+                raise ValueError(stale(name))
             told = self._call_back(due)
             # Decisions that depend on a clock, a signal or a callback are made alike in every process.
             save = bool(self.checkpoint and self.checkpoint.due)
@@ -176,10 +182,9 @@ class Loop:
                 run = self._run(member, "running", self._shown_weights(member))
                 answers = [every.callback(run) for every in due if self.trainer.devices.leads]
                 stopping += [member] if ending is None and any(map(_is_true, answers)) else []
-        if self.trainer.calls:
-            before = self.trainer.fingerprints
+        if self._watch and self._watch.changed():
             self.trainer.reread()
-            self._scorers = self._scorers if before == self.trainer.fingerprints else {}
+            self._scorers = {}
         if stopping == ledger.active:
             return True
         if stopping and self.trainer.devices.spread:
@@ -261,9 +266,8 @@ class Loop:
             carry, earlier = self.trainer.carry_of(self.carry, index), member.earlier
             latest = Latest(carry, self.group.draws[index], earlier.steps + steps, earlier.epochs + epochs)
         settings, best_epoch = member.settings, int(best) if epochs else None
-        return Run(
-            model, history, best_epoch, stopped, steps, settings, member.rows, member.held_rows, latest
-        )
+        run = Run(model, history, best_epoch, stopped, steps, settings, member.rows, member.held_rows)
+        return changed(run, latest=latest)
 
 
 def _given(values: np.ndarray, shared: bool) -> np.ndarray:

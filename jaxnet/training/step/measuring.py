@@ -1,8 +1,7 @@
 """Finding the units of the data at the layers that first weigh it, and at those that give the outputs."""
 
 import contextlib
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import jax
@@ -15,12 +14,16 @@ from jaxnet.core.graph import is_graph
 from jaxnet.core.layer import Context, Layer, Params, State
 from jaxnet.core.paths import Tree
 from jaxnet.core.reuse import trained_parts
+from jaxnet.core.routing import as_tuple
 from jaxnet.gradients.objective import Batch
 from jaxnet.gradients.terms import Term
+from jaxnet.layers.activations import ReLU
 from jaxnet.layers.convolution import Conv
 from jaxnet.layers.dense import Dense
 from jaxnet.layers.dropout import Dropout
+from jaxnet.layers.exponential_units import Softplus
 from jaxnet.layers.indexing import Index, Pack
+from jaxnet.layers.merging import Concatenate
 from jaxnet.layers.shaping import Flatten, Reshape
 from jaxnet.losses.base import rise_around_targets, unscaled
 from jaxnet.losses.classification import CrossEntropy, TwoClass
@@ -28,27 +31,17 @@ from jaxnet.losses.regression import GaussianNLL
 from jaxnet.runtime.calls import any_key, spied
 from jaxnet.runtime.chunks import take
 from jaxnet.training.data.dataset import Dataset
+from jaxnet.training.step.sampling import sample
+from jaxnet.training.step.step import GradientStep
 from jaxnet.training.step.units import NEUTRAL, Units
 
-_SAMPLE_VALUES = 2**21
+_PROBE_ROWS = 256
 
 
-def measure(data: Dataset, rows: np.ndarray | None, shapes: Tree, frozen: frozenset[str]) -> Units:
-    """The units of each layer whose data is not near 1 already, from these rows or the whole batch."""
-    objective, examples = data.objective, data.examples
-    net, arrays, units = walk.without_wrappers(objective.net), paths.flatten(shapes[0]), {}
-    batch, real, count = examples.batch, examples.real, None
-    # One batch of all the rows stays as it is, if the network may need them together.
-    if rows is not None and not (data.batch_size(rows) == len(examples) and walk.may_mix_rows(net)):
-        values = sum(leaf[:1].size for leaf in jax.tree.leaves(batch))
-        rows = rows[
-            np.linspace(0, len(rows) - 1, min(len(rows), max(_SAMPLE_VALUES // values, 16))).astype(int)
-        ]
-        count, rows = (
-            len(rows),
-            np.resize(rows, 2 ** math.ceil(math.log2(len(rows)))),
-        )  # few shapes are compiled
-        batch, real = take(batch, rows), take(real, rows[:count])
+def measure(net: Layer, step: GradientStep, data: Dataset, rows: np.ndarray | None, shapes: Tree) -> Units:
+    """The units of each layer whose data is not near 1 already."""
+    net, arrays, units = walk.without_wrappers(net), paths.flatten(shapes[0]), {}
+    batch, real, count, complete = sample(data, rows, step)
 
     def note(owner: str, **found: Any) -> None:
         w, dtype = arrays[path := paths.join(owner, "w")], np.promote_types(arrays[path].dtype, np.float32)
@@ -64,59 +57,63 @@ def measure(data: Dataset, rows: np.ndarray | None, shapes: Tree, frozen: frozen
         }
 
     def has(owner: str, name: str) -> bool:
-        return (path := paths.join(owner, name)) in arrays and path not in frozen
+        return (path := paths.join(owner, name)) in arrays and path not in step.frozen
 
-    for path, layer, x, after_weights in _first_inputs(net, shapes, batch, count):
-        for owner in (paths.join(walk.owner(net, path), part) for part in layer.input_weights):
-            if has(owner, "w") and paths.join(owner, "w") not in units:
-                grouped = arrays[paths.join(owner, "w")].shape[-2] != x.shape[1]
-                if found := _input_units(x.reshape(-1, 1) if grouped else x, has(owner, "b"), after_weights):
-                    note(owner, **found)
-    for term, counted in zip(objective.terms, real, strict=True):
+    inputs: dict[str, list[tuple[Any, Any]]] = {}  # shared weights have several
+    for path, layer, *given in _first_inputs(net, shapes, batch, count):
+        for part in layer.input_weights:
+            inputs.setdefault(paths.join(walk.owner(net, path), part), []).append((given[0], given[1]))
+    for owner, uses in ((owner, uses) for owner, uses in inputs.items() if has(owner, "w")):
+        x = np.concatenate([x for x, _ in uses])
+        x = x if arrays[paths.join(owner, "w")].shape[-2] == x.shape[1] else x.reshape(-1, 1)  # in groups
+        # The start of a long source may be sorted, and tells only of sizes that are far off.
+        if (complete or not 0.05 < abs(x).max() < 8) and (
+            found := _input_units(x, has(owner, "b"), uses[0][1])
+        ):
+            note(owner, **found)
+    for term, counted in zip(data.objective.terms, real, strict=True):
         last = _last_layer(net, term, shapes, batch)
         if last is not None and has(owner := walk.owner(net, last), "w"):
             features = arrays[paths.join(owner, "w")].shape[-1]
-            if found := _output_units(term, take(batch, slice(count)), counted, features, has(owner, "b")):
+            found = _output_units(term, take(batch, slice(count)), counted, features, has(owner, "b"))
+            if found and (complete or not 0.05 < (abs(found["shift"]) + found["spread"]).max() < 8):
                 # The other terms' gradients are divided too, and must not vanish.
                 note(owner, **found | {"loss": found["loss"] ** (1 if len(real) == 1 else 0.5 / len(real))})
     return units
 
 
-def with_fresh(units: Units, params: Params | None, net: Layer) -> Units:
-    """Mark the weights to rescale: all that `fit` drew, but of a user's only the untrained and far off."""
-    trained = {*trained_parts(net)}
-    arrays = paths.flatten(params)
+def with_fresh(units: Units, params: Params | None, net: Layer, drawn: Callable[[], Params]) -> Units:
+    """Mark the weights to rescale: those that `fit` drew, and given ones that are just what it would draw."""
+    trained, given = {*trained_parts(net)}, paths.flatten(params)
+    first = paths.flatten(drawn()) if units and given else {}
 
-    def fresh(path: str, unit: dict[str, Any]) -> bool:
-        sizes = np.concatenate([unit["scale"], unit["spread"]])
-        offsets = np.concatenate([unit["mean"], unit["shift"]]) / sizes
-        far = max(sizes.max(), 1 / sizes.min(), abs(offsets).max()) > 20
-        if params is None:
-            return trained.isdisjoint(["", *paths.ancestors(path)])
-        return far and (bias := path[:-1] + "b") in arrays and not on_host(arrays[bias]).any()
+    def fresh(path: str) -> bool:
+        if not trained.isdisjoint(["", *paths.ancestors(path)]):
+            return False
+        return not given or np.array_equal(on_host(given[path]), on_host(first[path]))
 
     return {
-        path: unit | {"fresh": np.asarray(fresh(path, unit), unit["loss"].dtype)}
-        for path, unit in units.items()
+        path: unit | {"fresh": np.asarray(fresh(path), unit["loss"].dtype)} for path, unit in units.items()
     }
 
 
-def _first_layers(net: Layer, params: Params, path: str = "") -> Iterator[Any]:
-    """The paths of the layers that weigh inputs which no weights have touched. Returns whether any pass."""
+def _first_layers(net: Layer, arrays: Tree, raw: list[bool], path: str = "") -> Generator[str, None, bool]:
+    """The paths of the layers that weigh features which no arrays have touched. Returns whether those pass.
+
+    Args:
+        raw: for each input, whether it holds such features.
+    """
     if not is_graph(net):
-        yield from [path] if net.input_weights else []
-        return not params  # pyright: ignore[reportReturnType]
-    raw = {net.inputs} if isinstance(net.inputs, str) else {*net.inputs}
+        yield from [path] if net.input_weights and is_sealed(net) and raw[0] else []
+        return not any(arrays) and (all(raw) or (type(net) is Concatenate and any(raw)))
+    names = as_tuple(net.inputs)
+    known = dict(zip(names, raw if len(raw) == len(names) else [all(raw)] * len(names), strict=True))
     for node in net.nodes:
-        if raw.intersection(node.sources):
-            own = paths.get(params, node.owner)
-            raw |= (
-                {node.name}
-                if (yield from _first_layers(node.layer, own, paths.join(path, node.name)))
-                else set()
-            )
-    outputs = [net.outputs] if isinstance(net.outputs, str) else net.outputs
-    return any(output.partition(".")[0] in raw for output in outputs)  # pyright: ignore[reportReturnType]
+        given, own = [known[name] for name in node.sources], [paths.get(tree, node.owner) for tree in arrays]
+        known[node.name] = any(given) and (
+            yield from _first_layers(node.layer, own, given, paths.join(path, node.name))
+        )
+    return all(known[output.partition(".")[0]] for output in as_tuple(net.outputs))
 
 
 class _Enough(BaseException):
@@ -127,7 +124,7 @@ def _first_inputs(
     net: Layer, shapes: Tree, batch: Batch, count: int | None
 ) -> list[tuple[str, Layer, np.ndarray, bool]]:
     """What those layers get at real positions while all weights are zero, so that no seed plays a part."""
-    wanted, found = [*_first_layers(net, shapes[0])], []
+    wanted, found = [*_first_layers(net, shapes, [True])], []
     weights: list[Params] = []
 
     def spy(layer: Layer, params: Params, state: State, x: Tree, ctx: Context) -> None:
@@ -169,11 +166,15 @@ def _input_units(x: np.ndarray, centres: bool, after_weights: bool) -> dict[str,
 
 
 def _last_layer(net: Layer, term: Term, shapes: Tree, batch: Batch) -> str | None:
-    """The path of the layer `x w + b` whose values are a term's outputs, however they are laid out."""
+    """The path of the layer `x w + b` that gives a term's outputs, however laid out or kept positive."""
     for path, layer in walk.lineage(net, term.output):
         if type(layer) in (Dense, Conv):
             return path
         plain = isinstance(layer, Flatten | Reshape | Dropout | Pack) and is_sealed(layer)
+        plain |= type(layer) in (ReLU, Softplus) or getattr(layer, "function", None) in (
+            jax.nn.relu,
+            jax.nn.softplus,
+        )
         if not (plain or _only_reshapes(net, path, shapes, batch)):
             break
     return None
@@ -202,39 +203,49 @@ def _only_reshapes(net: Layer, path: str, shapes: Tree, batch: Batch) -> bool:
 
 def _output_units(term: Term, batch: Batch, real: Any, features: int, shifts: bool) -> dict[str, Any] | None:
     loss, y, weight = unscaled(term.loss), term.targets(batch.y), term.weights(batch.sample_weight)
-    columns = features // 2 if (gaussian := isinstance(loss, GaussianNLL)) else features
-    if (
-        isinstance(loss, CrossEntropy | TwoClass)
-        or not isinstance(y, np.ndarray)
-        or y.size % (len(y) * columns)
-    ):
+    if isinstance(loss, CrossEntropy | TwoClass) or not isinstance(y, np.ndarray):
         return None
-    values = y.astype(float)
+    columns = features // 2 if (gaussian := isinstance(loss, GaussianNLL)) else features
+    values, shapes = y.astype(float), [y.shape[1:]]
     for counts in (c != 0 for c in (real, weight) if c is not None and c.shape == y.shape[: c.ndim]):
         values[~counts] = np.nan
-    values = (values := values.reshape(-1, columns))[np.isfinite(values).all(axis=1)]
-    if not len(values):
+    if y.size == len(y):  # a single target, perhaps for several outputs such as its quantiles
+        values, shapes = np.repeat(values.reshape(-1, 1), columns, 1), [(columns,), ()][: 1 + (columns == 1)]
+    elif y.size % (len(y) * columns):
         return None
-    shift, spread = values.mean(axis=0), values.std(axis=0)
-    shift, spread = (shift, spread) if shifts else (0 * shift, np.hypot(shift, spread))
-    spread = np.where(spread > 0, spread, spread.max() or 1)
-    if spread.min() > 0.05 and spread.max() < 4 and abs(shift).max() < 4:
+    elif columns == 1 and y.shape[-1] != 1:
+        shapes.insert(0, (*y.shape[1:], 1))
+    if (found := _centre_and_spread(values, columns, shifts)) is None:
         return None
     if gaussian:
         return {
-            "shift": np.r_[shift, 2 * np.log(spread)],
-            "spread": np.r_[spread, np.ones(columns)],
+            "shift": np.r_[found[0], 2 * np.log(found[1])],
+            "spread": np.r_[found[1], np.ones(columns)],
             "loss": 1,
         }
-    # A user's loss may take other outputs than the targets, such as their logarithms.
-    sample = np.resize(values, (8 * y[:1].size // columns, columns))
-    for shape in dict.fromkeys(
-        [(*y.shape[1:], 1) if columns == 1 and y.shape[-1] != 1 else y.shape[1:], y.shape[1:]]
-    ):
-        outputs, distance = (
-            np.float32(a).reshape(8, *shape) for a in (sample, np.broadcast_to(spread / 2, sample.shape))
-        )
-        with jax.numpy_rank_promotion("raise" if shape != y.shape[1:] else "allow"):
-            if rise := rise_around_targets(term.loss, outputs, distance, y.shape[1:]):
-                return {"shift": shift, "spread": spread, "loss": 4 * rise}
+    # A user's loss may take other outputs than the targets, such as their logarithms, or skip some targets.
+    rows = np.arange(_PROBE_ROWS) % len(y)
+    for shape in shapes:
+        at = np.where(np.isfinite(values.reshape(-1, columns)), values.reshape(-1, columns), found[0])
+        outputs, distance = (np.float32(a).reshape(len(y), *shape)[rows] for a in (at, 0 * at + found[1] / 2))
+        targets = outputs.reshape(len(rows), -1)[:, : y[0].size].reshape(len(rows), *y.shape[1:])
+        with jax.numpy_rank_promotion("raise" if y.ndim - 1 != len(shape) else "allow"):
+            if not (rise := rise_around_targets(term.loss, outputs, distance, targets)):
+                continue
+            slopes = jax.grad(lambda o, t=targets: term.loss.forward(o, t).sum())(outputs + distance)
+        if (skipped := np.asarray(slopes) == 0).any():
+            found = _centre_and_spread(np.where(skipped, np.nan, outputs), columns, shifts)
+            rise = rise * (found[1].mean() / 2 / distance.mean()) if found else rise
+        return found and {"shift": found[0], "spread": found[1], "loss": 4 * rise}
     return None
+
+
+def _centre_and_spread(
+    values: np.ndarray, columns: int, shifts: bool
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Of each column's finite values, unless they are near 0 and 1 already."""
+    values = np.ma.masked_invalid(values.reshape(-1, columns))
+    shift, spread = values.mean(axis=0).filled(0), values.std(axis=0).filled(0)
+    shift, spread = (shift, spread) if shifts else (0 * shift, np.hypot(shift, spread))
+    spread = np.where(spread > 0, spread, spread.max() or 1)
+    return None if spread.min() > 0.05 and spread.max() < 4 and abs(shift).max() < 4 else (shift, spread)

@@ -164,7 +164,10 @@ def _epoch_end(code: Code, carry: Carry, traits: Traits, orders: Tree, held: Bat
     weights = step.weights(carry)
 
     def score(order: Array | None) -> Totals:
-        batch, rows = (held, None) if order is None else draw(held, order, Layout("rows", True))  # pyright: ignore
+        assert held is not None
+        batch, rows = held, None
+        if order is not None:
+            batch, rows = draw(held, order, Layout("rows", order.dtype.kind == "i"))
         return step.objective.evaluated(*weights, step.devices.split(batch), rows, validation_key())[0]
 
     for order in orders or ():
@@ -172,7 +175,7 @@ def _epoch_end(code: Code, carry: Carry, traits: Traits, orders: Tree, held: Bat
             totals.append(score(order if order is None else order[0]))
         else:
             totals.append(jax.tree.map(jnp.sum, lax.map(score, order)))
-    totals = jax.tree.map(lambda *parts: sum(parts) * 1.0, *totals) if totals else None
+    totals = jax.tree.map(lambda *parts: jnp.asarray(sum(parts) * 1.0), *totals) if totals else None
     return totals, weights if code[1].keeps_weights else None
 
 

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import PRNGKeyArray
 
-from jaxnet.core import paths
 from jaxnet.core.arrays import is_float, spec
 from jaxnet.core.config import Config, is_sealed
 from jaxnet.core.context import Scoring, fold_name
@@ -223,15 +222,7 @@ class GradientStep(BaseStep):
         calls += self.objective.calls(carry.params, carry.state, batch, train=True)
         if isinstance(self.optimizer, Recipe) or is_sealed(self.optimizer):
             return calls
-        # It is traced after every callback, and a single array shows any variable that it reads.
-        path, array = next(iter(paths.flatten(carry.params).items()))
-        try:
-            (
-                call := optimizer_call(self.optimizer, jax.tree.map(lambda _: array, paths.put({}, path, 1)))
-            ).fingerprint()
-        except Exception:  # it may have a mask for the whole tree
-            call = optimizer_call(self.optimizer, carry.params)
-        return [*calls, call]
+        return [*calls, optimizer_call(self.optimizer, carry.params)]
 
     def cost(self, carry: Carry, batch: Batch) -> Cost:
         return row_cost(self.objective.net, carry.params, carry.state, batch.x)

@@ -30,11 +30,14 @@ def _each(change: Callable[..., tuple[Array, Any]], units: Units, tree: Any) -> 
     for path, unit in units.items():
         w, bias = flat[path], path[:-1] + "b"
         mean, scale = (trailing(unit[name][:, None], w) for name in ("mean", "scale"))
-        new = change(w, flat.get(bias), mean, trailing(unit["spread"], w) / scale, unit)
+        b = (
+            flat[bias] if bias in flat and flat[bias].shape == w.shape[-1:] else None
+        )  # not a frozen one's stand-in
+        new = change(w, b, mean, trailing(unit["spread"], w) / scale, unit)
         flat |= {
             name: a.astype(flat[name].dtype)
             for name, a in zip((path, bias), new, strict=True)
-            if name in flat
+            if a is not None
         }
     return paths.fill(tree, flat)
 
