@@ -205,20 +205,22 @@ QUICK = "sophia", "opaque sam", "plateau in MultiSteps", "chained schedule_free"
 )
 def test_every_optimizer_equals_a_plain_loop_and_resumes(name, tmp_path):
     (x, y), net, make = blobs(24), jn.Dense(3), OPTIMIZERS[name]
-    expected, _, moments = oracle.train(net, jn.Batch(x, y), CE, make(), 2, 8, extras=extras_for(name))
+    # Cross-entropy's gradient lacks a direction, in which an optimiser that decomposes it magnifies rounding.
+    y = np.eye(3, dtype=np.float32)[y]
+    expected, _, moments = oracle.train(net, jn.Batch(x, y), MSE, make(), 2, 8, extras=extras_for(name))
     params = expected.params
     if "schedule_free" in name:
         params = optax.contrib.schedule_free_eval_params(
             moments if hasattr(moments, "z") else moments[-1], params
         )
-    options = {"loss": CE, "batch_size": 8, "shuffle": False, "validation": (x, y)}
+    options = {"loss": MSE, "batch_size": 8, "shuffle": False, "validation": (x, y)}
     if name in QUICK or "schedule_free" in name:
         jn.fit(net, x, y, optimizer=make(), epochs=1, checkpoint=tmp_path, **options)
         options["checkpoint"] = tmp_path
     run = jn.fit(net, x, y, optimizer=make(), epochs=2, **options)
     assert_close(
         (run.model.params, run.history["val_loss"][-1]),
-        (params, CE(net.apply(params, {}, x)[0], y).mean()),
+        (params, MSE(net.apply(params, {}, x)[0], y).mean()),
         1e-4,
     )
 

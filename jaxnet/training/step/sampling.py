@@ -23,7 +23,7 @@ class Sample(NamedTuple):
     """A batch and, for each term, its real positions if there is padding.
 
     Attributes:
-        count: its rows before any that only repeat them, or None if there are none.
+        rows: how many come before any that only repeat them, or None if there are none.
         complete: whether it is spread over all the data, and not just its start.
     """
 
