@@ -127,7 +127,7 @@ def _report(path: str, learned: Learned, table: Table) -> None:
     table, schema = table.take(slice(None, None, table.rows // _REPORTED_ROWS + 1)), learned.predictor.schema
     targets, names = schema.targets, None
     if isinstance(targets, Classes):
-        table = table.take((targets.encode(table.y).reshape(table.rows, -1) >= 0).all(axis=1))
+        table = table.take(targets.encode(table.y).reshape(table.rows, -1).min(axis=1) >= 0)
         x, y, names = encode(schema.columns, table), targets.encode(table.y), targets.labels[0]
     else:
         x = encode(schema.columns, table)

@@ -72,7 +72,8 @@ class _Writer:
             array = np.asarray(value, order="C")
             if self.rough and not array.shape:
                 return f"{float(array):.5g}"
-            return f"{array.dtype}{array.shape}{hashlib.sha256(array.reshape(-1).view(np.uint8)).hexdigest()}"
+            digest = hashlib.sha256(array.reshape(-1).view(np.uint8).data).hexdigest()
+            return f"{array.dtype}{array.shape}{digest}"
         if isinstance(value, jax.sharding.NamedSharding):
             return f"{value.spec}{self.text(value.mesh)}"
         if isinstance(value, jax.sharding.Mesh):

@@ -39,7 +39,7 @@ def in_order(data: Any, columns: Columns, name: str) -> Any:
 
 def as_numbers(array: np.ndarray, name: str) -> np.ndarray:
     """Floats for an array of objects that are all numbers, as Boolean or nullable columns make."""
-    kinds = np.frompyfunc(type, 1, 1)(array)
+    kinds: np.ndarray = np.asarray(np.frompyfunc(type, 1, 1)(array), np.dtype("O"))
     for kind in set(kinds.flat):
         if issubclass(kind, str | bytes):
             return array

@@ -109,10 +109,8 @@ def _learn(
     trends, lines = zip(*(Trend.learn(x, places, one, table.weights, folds) for one in y.T), strict=True)
     rest = y - np.stack([trend(x, places) for trend in trends], axis=1)
     std = np.sqrt(np.average(rest**2, axis=0, weights=table.weights))
-    signs = (y >= 0).all(axis=0)
-    targets = Amounts(
-        tuple(table.y), (0.0,) * len(std), std.tolist(), trends=trends, nonnegative=signs.tolist()
-    )
+    signs = tuple(bool((column >= 0).all()) for column in y.T)
+    targets = Amounts(tuple(table.y), (0.0,) * len(std), std.tolist(), trends=trends, nonnegative=signs)
     runs, rows, outputs = train(targets, targets.encode(table.y, y - rest))
     predicted = outputs * std + np.stack(lines, axis=1)[rows]
     errors = y[rows] - predicted

@@ -175,7 +175,7 @@ def repeats_by_chance(table: Table, columns: Sequence[Column]) -> bool:
 
     if any(len(np.unique(values.array)) > _FEW_VALUES for values in inputs if values.kind != "category"):
         return False
-    expected = np.prod([chance(_numbered(values.array)) for values in inputs])
+    expected = float(np.prod([chance(_numbered(values.array)) for values in inputs]))
     # Columns that depend on each other, as towns do on regions, agree more often than that.
     return chance(distinct_rows([values.array for values in inputs], table.rows)) <= 30 * expected
 

@@ -67,7 +67,7 @@ class Member:
         if self.earlier.carry:
             return self.earlier.draws
         arrays = jax.tree.leaves(given_weights(self.start))
-        return zlib.crc32(np.uint32([checksum(on_host(a)) for a in arrays]).tobytes(), self.seed)
+        return zlib.crc32(np.array([checksum(on_host(a)) for a in arrays], np.uint32).tobytes(), self.seed)
 
 
 def given_model(start: Any) -> Model | None:

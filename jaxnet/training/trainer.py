@@ -189,7 +189,7 @@ class Trainer:
         ends = chunk.ends if layout.epochs or self.validates_on_device else chunk.ends[:0]
         cuts, logs = np.unique([0, *ends, chunk.steps]), []
         if on_cpu():
-            bounds = np.int32([len(cuts) - 1, *cuts, *[0] * (layout.epochs + 2 - len(cuts))])
+            bounds = np.array([len(cuts) - 1, *cuts, *[0] * (layout.epochs + 2 - len(cuts))], np.int32)
             orders, held = (group.held_orders, self._held) if layout.epochs else (None, None)
             carry, log = self._call(
                 program.advance, layout, tuning, carry, group.traits, (order, orders), *given, bounds, held

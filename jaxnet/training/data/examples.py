@@ -231,7 +231,7 @@ class Examiner:
                 return
         threshold = readers[0].threshold
         if threshold is None and not is_sealed(term.loss):
-            sample = np.resize(np.float32([0, 1]), (4, *output.shape[1:]))
+            sample = np.resize(np.arange(2, dtype=np.float32), (4, *output.shape[1:]))
             threshold = (
                 0.5 if rise_around_targets(term.loss, sample, 0.25, sample.reshape(4, *y.shape[1:])) else 0.0
             )

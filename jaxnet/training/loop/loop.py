@@ -120,7 +120,7 @@ class Loop:
             votes = trainer.devices.gather(
                 [min(pace.steps, 2**31), save, signals.stop.is_set(), told, time.monotonic() >= deadline]
             )
-            pace.steps, (save, *stops) = int(votes[:, 0].min()), votes[:, 1:].any(axis=0)
+            pace.steps, (save, *stops) = int(votes[:, 0].min()), map(any, votes[:, 1:].T)
             if save:
                 self.checkpoint.save(trainer, self.group, self.carry, ledger)
             if any(stops) and ledger.epochs < trainer.epochs:
