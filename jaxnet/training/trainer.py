@@ -95,10 +95,9 @@ class Trainer:
         )
         self._programs: dict[Any, Program] = {}
         self.speed = 0.0
-        short = rows is not None and self.validates and data.steps_per_epoch(rows) < _BLOCK_STEPS
-        self._block = (
-            1 if self.flops > _BLOCK_FLOPS else data.steps_per_epoch(rows) if short else _BLOCK_STEPS
-        )
+        self._block = 1 if self.flops > _BLOCK_FLOPS else _BLOCK_STEPS
+        if rows is not None and self.validates:
+            self._block = min(self._block, data.steps_per_epoch(rows))
 
     def _epochs_in_a_chunk(self, member: Member, options: LoopOptions) -> int:
         """How many epochs' ends a chunk records, or 0 if it stops at each that is watched."""

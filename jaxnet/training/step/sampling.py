@@ -1,7 +1,6 @@
 """Some of the training data, as the network will see it."""
 
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -42,10 +41,7 @@ def sample(data: Dataset, rows: np.ndarray | None, step: BaseStep) -> Sample:
     )
     if rows is None and not together:
         batch, complete = _start_of_source(data, room)
-        rows, real = (
-            np.arange(rows_of(batch)),
-            [batch.mask if len(jax.tree.leaves(batch.mask)) == 1 else None] * len(real),
-        )
+        rows, real = np.arange(rows_of(batch)), [_sole_mask(batch)] * len(real)
     count = None
     if rows is not None and not together:
         count = min(len(rows), room)
@@ -56,12 +52,8 @@ def sample(data: Dataset, rows: np.ndarray | None, step: BaseStep) -> Sample:
             if step.augment
             else 2 ** math.ceil(math.log2(count))
         )
-        batch, real = (
-            take(
-                batch, np.resize(np.random.default_rng(0).permutation(rows) if step.augment else rows, length)
-            ),
-            take(real, rows),
-        )
+        order = np.random.default_rng(0).permutation(rows) if step.augment else rows
+        batch, real = take(batch, np.resize(order, length)), take(real, rows)
     if step.augment:
         parts = (
             [batch]
@@ -71,8 +63,12 @@ def sample(data: Dataset, rows: np.ndarray | None, step: BaseStep) -> Sample:
         batch = _joined(
             [step.augmented(as_jax(part), jax.random.key(index)) for index, part in enumerate(parts)]
         )
-        count, real = None, [batch.mask if len(jax.tree.leaves(batch.mask)) == 1 else None] * len(real)
+        count, real = None, [_sole_mask(batch)] * len(real)
     return Sample(batch, [r if isinstance(r, np.ndarray) else None for r in real], count, complete)
+
+
+def _sole_mask(batch: Batch) -> Any:
+    return batch.mask if len(jax.tree.leaves(batch.mask)) == 1 else None
 
 
 def _start_of_source(data: Dataset, room: int) -> tuple[Batch, bool]:
@@ -80,8 +76,7 @@ def _start_of_source(data: Dataset, room: int) -> tuple[Batch, bool]:
     first, parts = data.examples.batch, []
     if not data.source.repeatable:
         return first, False
-    batches: Iterator[Batch] = iter(data.training_batches())
-    for index, batch in enumerate(batches):
+    for index, batch in enumerate(data.training_batches()):
         if with_rows(batch, 1) == with_rows(first, 1) and not is_ragged(batch):
             parts.append(jax.tree.map(np.array, batch))
             room -= rows_of(batch)
