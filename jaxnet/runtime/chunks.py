@@ -77,3 +77,8 @@ def one_ahead(started: Iterator[Item]) -> Iterator[Item]:
 
 def take(data: Tree, rows: slice | np.ndarray) -> Tree:
     return jax.tree.map(lambda array: array[rows], data)
+
+
+def concatenated(parts: list[Tree]) -> Tree:
+    """The rows of trees of one structure, one after the other, on the host."""
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)

@@ -1,7 +1,6 @@
 """Noticing, without tracing it every time, that the user's code has come to compute something else."""
 
 import time
-import zlib
 from collections.abc import Iterator
 from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxnet.runtime.calls import Call
+from jaxnet.runtime.inputs import checksum
 
 _LIBRARIES = "builtins", "jax", "jaxlib", "jaxnet", "numpy", "optax"
 _MOST_SEEN = 20_000
@@ -55,7 +55,7 @@ def _in_sight(code: Any) -> list[Any] | None:
         if value is None or isinstance(value, bool | int | float | complex | str | bytes | np.generic):
             found.append(repr(value))
         elif isinstance(value, np.ndarray):
-            found.append(zlib.crc32(value.tobytes()))
+            found.append(checksum(value))
         elif id(value) not in visited:
             visited.add(id(value))
             found.append(_Same(value))

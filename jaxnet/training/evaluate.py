@@ -16,7 +16,7 @@ from jaxnet.core.paths import Tree
 from jaxnet.gradients.objective import Batch, Objective, Rows, Scored, Totals, make_objective
 from jaxnet.gradients.terms import Losses, Metrics
 from jaxnet.runtime.calls import Call, apart
-from jaxnet.runtime.chunks import exact_spans, one_ahead, spans, take
+from jaxnet.runtime.chunks import concatenated, exact_spans, one_ahead, spans, take
 from jaxnet.runtime.cost import Cost, row_cost
 from jaxnet.runtime.model import Model
 from jaxnet.runtime.programs import Program, Recent, shapes
@@ -106,7 +106,7 @@ class Scorer:
         scores = self.objective.means(total)
         overall = [term for term in self.objective.terms if term.overall]
         for term, *parts in zip(overall, *seen, strict=True):
-            arrays = jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
+            arrays = concatenated(parts)
             scores |= {term.name(metric.name): metric(*arrays) for metric in term.overall}
         return scores
 

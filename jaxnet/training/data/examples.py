@@ -21,7 +21,7 @@ from jaxnet.gradients.terms import Term
 from jaxnet.losses.base import rise_around_targets, unscaled
 from jaxnet.metrics.examples import OfClasses
 from jaxnet.runtime.calls import apart
-from jaxnet.runtime.chunks import Span, exact_spans, spans, take
+from jaxnet.runtime.chunks import Span, concatenated, exact_spans, spans, take
 from jaxnet.runtime.cost import row_cost
 from jaxnet.runtime.frames import Columns
 from jaxnet.runtime.inputs import (
@@ -199,7 +199,7 @@ class Examiner:
             )
             for span in pieces
         ]
-        return jax.tree.map(lambda *real: np.concatenate(real), *parts)
+        return concatenated(parts)
 
     def _pieces(self, batch: Batch) -> list[Span]:
         rows, weights = rows_of(batch), (self._params, self._state)

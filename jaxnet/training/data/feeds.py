@@ -16,7 +16,7 @@ from jaxtyping import Int
 from jaxnet.core.arrays import aligned_zeros, spec, with_rows
 from jaxnet.core.paths import Tree
 from jaxnet.gradients.objective import Batch
-from jaxnet.runtime.chunks import take
+from jaxnet.runtime.chunks import concatenated, take
 from jaxnet.training.data.examples import is_ragged, rows_of
 
 Order = Int[np.ndarray, "members steps rows"]
@@ -222,6 +222,6 @@ class StreamFeed:
                 if not is_ragged(batch) and (missing := width(rows, widest, following is None) - rows):
                     donor = first if with_rows(first, 1) == with_rows(batch, 1) else batch
                     fillers = take(donor, np.arange(missing) % rows_of(donor))
-                    batch = jax.tree.map(lambda *parts: np.concatenate(parts), batch, fillers)
+                    batch = concatenated([batch, fillers])
                 yield batch, rows, following is None
             skipped = 0

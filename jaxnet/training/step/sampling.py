@@ -9,7 +9,7 @@ import numpy as np
 from jaxnet.core import walk
 from jaxnet.core.arrays import as_jax, with_rows
 from jaxnet.gradients.objective import Batch
-from jaxnet.runtime.chunks import take
+from jaxnet.runtime.chunks import concatenated, take
 from jaxnet.training.data.dataset import Dataset
 from jaxnet.training.data.examples import is_ragged, rows_of
 from jaxnet.training.step.step import BaseStep
@@ -60,7 +60,7 @@ def sample(data: Dataset, rows: np.ndarray | None, step: BaseStep) -> Sample:
             if together
             else [take(batch, slice(at, at + size)) for at in range(0, rows_of(batch), size)]
         )
-        batch = _joined(
+        batch = concatenated(
             [step.augmented(as_jax(part), jax.random.key(index)) for index, part in enumerate(parts)]
         )
         count, real = None, [_sole_mask(batch)] * len(real)
@@ -81,9 +81,5 @@ def _start_of_source(data: Dataset, room: int) -> tuple[Batch, bool]:
             parts.append(jax.tree.map(np.array, batch))
             room -= rows_of(batch)
         if room <= 0 or index == _MOST_BATCHES:
-            return _joined(parts or [first]), False
-    return _joined(parts or [first]), True
-
-
-def _joined(batches: list[Batch]) -> Batch:
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *batches)
+            return concatenated(parts or [first]), False
+    return concatenated(parts or [first]), True
