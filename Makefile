@@ -33,7 +33,7 @@ bench: $(VENV)/.bench
 INSTALLED = $(or $(wildcard $(BIN)/python),$(PYTHON))
 WORKLOADS ?= accelerator
 accelerator:
-	timeout 100 $(INSTALLED) -m pytest tests/test_device.py; tests=$$?; \
+	timeout 100 $(INSTALLED) -m pytest tests/training/test_device.py; tests=$$?; \
 	$(INSTALLED) -m benchmarks $(WORKLOADS) --only jaxnet,torch,torch.compile,flax --rounds 3 --seconds 400 \
 		--table out/accelerator.md && exit $$tests
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from export.test_export import in_onnxruntime
 from sklearn.datasets import load_sample_image
-from test_export import in_onnxruntime
 
 import jaxnet as jn
 

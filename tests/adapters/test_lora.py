@@ -4,8 +4,8 @@ import optax
 import pytest
 from catalogue.case import normal
 from helpers import MSE, assert_close, initial
+from layers.test_sequences import model_of
 from safetensors.numpy import load_file
-from test_sequences import model_of
 
 import jaxnet as jn
 from jaxnet.core import paths

@@ -9,7 +9,7 @@ import nbformat
 import pytest
 import tutorial
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 STALE = "run docs/tools/tutorial.py"
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from test_tables import table_of
+from tables.test_tables import table_of
 
 from jaxnet.tables.columns import learn_columns
 from jaxnet.tables.splits import choose_split

@@ -12,9 +12,9 @@ import optax
 import pandas as pd
 import pytest
 from catalogue.case import lengths, normal
+from export.test_export import in_onnxruntime
 from helpers import CE, MSE, assert_close, blobs, initial
-from test_export import in_onnxruntime
-from test_plots import Page
+from inspection.test_plots import Page
 
 import jaxnet as jn
 from jaxnet.core import paths

@@ -64,7 +64,7 @@ jax.config.update("jax_num_cpu_devices", 1)
 jax.distributed.initialize(address, 2, index, coordinator_bind_address=address)
 import jaxnet as jn
 from jaxnet.io import archive
-from test_devices import OPTIONS, X, Y, noisy_net
+from training.test_devices import OPTIONS, X, Y, noisy_net
 
 write = archive.write
 archive.write = lambda path, **entries: (path and print("wrote"), write(path, **entries))

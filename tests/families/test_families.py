@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 from catalogue.case import normal
+from export.test_export import in_onnxruntime
 from helpers import assert_close
 from safetensors.numpy import save_file
-from test_export import in_onnxruntime
 
 import jaxnet as jn
 

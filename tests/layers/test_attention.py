@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from catalogue.case import Case, normal
+from export.test_export import in_onnxruntime, trained
 from helpers import assert_close, initial
-from test_export import in_onnxruntime, trained
 
 import jaxnet as jn
 from jaxnet.layers import attending, fused_attention

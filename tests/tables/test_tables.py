@@ -22,7 +22,7 @@ from jaxnet.tables.splits import choose_split
 from jaxnet.tables.targets import Classes, labels_of
 from jaxnet.tables.thresholds import with_thresholds
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def shop(rows=600, seed=0):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from catalogue.case import normal
 from helpers import compilations
-from test_sequences import model_of
+from layers.test_sequences import model_of
 
 import jaxnet as jn
 from jaxnet.generation.prompts import prepare

@@ -34,7 +34,7 @@ def train(folder, fit=jn.fit, **changes):
 
 @pytest.mark.slow
 def test_three_epochs_in_another_process_and_three_more_equal_six(tmp_path):
-    script = f"import test_checkpoints; test_checkpoints.train({str(tmp_path)!r}, epochs=3)"
+    script = f"from training import test_checkpoints; test_checkpoints.train({str(tmp_path)!r}, epochs=3)"
     subprocess.run(
         [sys.executable, "-c", script], check=True, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     )
@@ -130,7 +130,7 @@ def test_a_disk_that_fills_during_a_save_loses_nothing(tmp_path):
 
 def test_format_1_files_open_and_resume(tmp_path):
     """These files stay as they are for as long as format 1 is read."""
-    fixtures = Path(__file__).parent / "fixtures"
+    fixtures = Path(__file__).parents[1] / "fixtures"
     for name in "model", "ensemble":
         assert_close(
             jn.load(fixtures / f"{name}.safetensors")(X[:5]), np.load(fixtures / "outputs.npz")[name]
@@ -236,7 +236,7 @@ def test_float32_data_with_float64_enabled_and_an_average_resume(tmp_path, float
 
 @pytest.mark.parametrize("name", released_runs.RUNS)
 def test_a_run_that_the_first_release_began_ends_as_it_did_there(name, tmp_path):
-    fixtures = Path(__file__).parent / "fixtures" / "runs"
+    fixtures = Path(__file__).parents[1] / "fixtures" / "runs"
     shutil.copytree(fixtures / name, tmp_path, dirs_exist_ok=True)
     released_runs.train(name, checkpoint=tmp_path, callbacks=[jn.Every(lambda run: True, steps=10)])
     assert_close(

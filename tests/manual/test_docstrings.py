@@ -18,7 +18,7 @@ import pytest
 import jaxnet as jn
 import jaxnet.sklearn
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 GIVEN = {"jn": jn, "np": np, "jax": jax, "jnp": jnp, "optax": optax}
 
 

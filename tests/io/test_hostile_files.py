@@ -18,7 +18,7 @@ from helpers import assert_close, blobs, initial
 import jaxnet as jn
 import jaxnet.sklearn
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 LOADERS = {"model": jn.load, "ensemble": jn.load, "checkpoint": jn.load, "estimator": jaxnet.sklearn.load}
 ODD_VALUES = [None, True, -1, 0, 10**30, 0.5, float("nan"), "", "os.system", [], {}, {"array": "x"}]
 ODD_VALUES += [{"tuple": []}, {"function": "exit"}, {"builtin": "Layer", "fields": {}}]
