@@ -165,7 +165,7 @@ class _Recording:
 def _refuse_unused(net: Graph) -> None:
     used = {output.partition(".")[0] for output in as_tuple(net.outputs)}
     for node in reversed(net.nodes):
-        if node.name in used or _raises_a_loss(node.layer):
+        if node.name in used or _adds_a_loss(node.layer):
             used.update(node.sources)
         elif has_weights(node.layer):
             raise ValueError(
@@ -174,8 +174,8 @@ def _refuse_unused(net: Graph) -> None:
             )
 
 
-def _raises_a_loss(layer: Layer) -> bool:
-    return any(isinstance(p, Function) and p.raises_a_loss for p in parts(layer))
+def _adds_a_loss(layer: Layer) -> bool:
+    return any(isinstance(p, Function) and p.adds_a_loss for p in parts(layer))
 
 
 def _users_line() -> str:

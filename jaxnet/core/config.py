@@ -87,7 +87,7 @@ def parts(value: Any) -> Iterator[Config]:
         yield from parts(item)
 
 
-def spelling(value: Any, rough: bool = False, depth: int = 400) -> Hashable | None:
+def static_key(value: Any, rough: bool = False, depth: int = 400) -> Hashable | None:
     """All that decides what a value computes, or None if it holds code that only a trace can tell about.
 
     Built-in settings objects read nothing but their fields, and optax's functions nothing but their closures.
@@ -122,9 +122,9 @@ def spelling(value: Any, rough: bool = False, depth: int = 400) -> Hashable | No
         return getattr(value, "__qualname__", kind.__qualname__)
     found: list[Any] = [kind]
     for item in items:
-        if not depth or (spelled := spelling(item, rough, depth - 1)) is None:
+        if not depth or (key := static_key(item, rough, depth - 1)) is None:
             return None
-        found.append(spelled)
+        found.append(key)
     return tuple(found)
 
 
@@ -137,8 +137,8 @@ def _compiled_fields(kind: type) -> list[str] | None:
     return [field.name for field in dataclasses.fields(kind) if field.metadata != NOT_COMPILED]
 
 
-def is_sealed(value: Any) -> bool:
-    return spelling(value) is not None
+def is_library_code(value: Any) -> bool:
+    return static_key(value) is not None
 
 
 def takes_two(function: Callable[..., Any]) -> bool:

@@ -46,7 +46,7 @@ class _Name(str):
     """Text that passes through JAX's transformations."""
 
 
-class Raised(NamedTuple):
+class AuxLoss(NamedTuple):
     """A loss that a layer has raised."""
 
     name: str
@@ -106,7 +106,7 @@ class Context:
         scoring: Scoring | None = None,
     ) -> None:
         self.train, self._key, self.mask, self.path, self.scoring = train, key, mask, path, scoring
-        self.raised: list[Raised] = []
+        self.aux_losses: list[AuxLoss] = []
 
     @property
     def key(self) -> PRNGKeyArray:
@@ -150,18 +150,20 @@ class Context:
         if self.scoring is not None:
             masks = jax.tree.leaves(self.mask)
             factor = weight(self.scoring.step) if callable(weight) else weight
-            self.raised.append(Raised(_Name(name), jnp.asarray(values), masks[0] if masks else None, factor))
+            self.aux_losses.append(
+                AuxLoss(_Name(name), jnp.asarray(values), masks[0] if masks else None, factor)
+            )
 
-    def raised_total(self) -> Float[Array, ""]:
+    def aux_total(self) -> Float[Array, ""]:
         """The weighted sum of the losses that have been raised so far."""
-        return sum((r.weight * r.mean(self.scoring or Scoring()) for r in self.raised), jnp.zeros(()))
+        return sum((r.weight * r.mean(self.scoring or Scoring()) for r in self.aux_losses), jnp.zeros(()))
 
     def at(self, name: str, mask: Tree, train: bool | None = None) -> "Context":
         """The context to give a part of the running layer: it has its own path, key and mask."""
         inner = Context(
             self.train if train is None else train, self._key, mask, join(self.path, name), self.scoring
         )
-        inner.raised = self.raised
+        inner.aux_losses = self.aux_losses
         return inner
 
     def anew(self, **changes: Any) -> "Context":

@@ -13,7 +13,7 @@ from jaxtyping import PRNGKeyArray
 
 from jaxnet.core import paths
 from jaxnet.core.arrays import add_trees, describe, floats, spec
-from jaxnet.core.config import NOT_COMPILED, Config, changed, is_sealed
+from jaxnet.core.config import NOT_COMPILED, Config, changed, is_library_code
 from jaxnet.core.errors import ShapeError, suggest
 from jaxnet.core.layer import (
     Context,
@@ -173,7 +173,7 @@ class Graph(Layer):
         values, caches = {name: without_padding(inputs[name], masks[name]) for name in inputs}, {}
         raising = {}
         for node in self.nodes:
-            raised = len(ctx.raised)
+            raised = len(ctx.aux_losses)
             with _blaming(node, values), jax.named_scope(node.name):
                 given, inner = pick(values, node.inputs), ctx.at(node.name, pick(masks, node.inputs))
                 done = node.layer.run(
@@ -181,7 +181,7 @@ class Graph(Layer):
                 )
             values[node.name], caches[node.name], masks[node.name] = done.y, done.cache, done.mask
             state = paths.put(state, node.owner, done.state)
-            if len(ctx.raised) > raised:
+            if len(ctx.aux_losses) > raised:
                 raising[node.name] = None
         record = Record(x, values, masks, caches, raising)
         return Pass(self._output(values), state, record, self._output(masks))
@@ -323,7 +323,7 @@ def _output_shapes(layer: Layer, params: Params, state: State, x: Tree) -> Tree:
             f"{type(layer).__name__} cannot be hashed. Declare it with @dataclass(frozen=True), "
             "with tuples for lists, and keep arrays in its parameters or state"
         ) from None
-    if is_sealed(layer):
+    if is_library_code(layer):
         return spec(_evaluated_once.eval_shape(layer, params, state, x))
     return spec(jax.eval_shape(partial(_evaluated, layer), params, state, x))
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxnet.core import padding
 from jaxnet.core.arrays import as_jax, describe, floats
-from jaxnet.core.config import Config, is_sealed
+from jaxnet.core.config import Config, is_library_code
 from jaxnet.core.context import Context, fold_name
 from jaxnet.core.errors import ShapeError
 from jaxnet.core.operations import Reach
@@ -40,13 +40,13 @@ class Replay(NamedTuple):
     ctx: Context
 
 
-class _Raising(Replay):
+class _AuxReplay(Replay):
     """The cache of a layer that raised a loss, of which its own `backward` knows nothing."""
 
 
 def pull_back(layer: "Layer", params: Params, cache: Tree, dy: Tree) -> tuple[Params, Tree]:
     """`backward` as containers call it."""
-    if isinstance(cache, _Raising):
+    if isinstance(cache, _AuxReplay):
         return Layer.backward(layer, params, cache, dy)
     return layer.backward(params, cache, dy)
 
@@ -181,7 +181,7 @@ class Layer(Config):
 
         def again(params: Params, x: Tree) -> tuple[Tree, Array]:
             inner = ctx.anew()
-            return floats(self.run(params, state, x, inner).y), inner.raised_total()
+            return floats(self.run(params, state, x, inner).y), inner.aux_total()
 
         (_, raised), pull = jax.vjp(again, params, x)
         dparams, dx = pull((dy, jnp.ones_like(raised)))
@@ -232,14 +232,14 @@ class Layer(Config):
         Returns:
             A named tuple of the output `y`, the new `state`, the `cache` and the output's `mask`.
         """
-        padded, raised = bool(jax.tree.leaves(ctx.mask)), len(ctx.raised)
+        padded, raised = bool(jax.tree.leaves(ctx.mask)), len(ctx.aux_losses)
         if padded and not _handles_padding(self, x, ctx.mask):
             done = _run_around_padding(self, params, state, x, ctx)
         else:
             y, new_state, cache = self.forward(params, state, x, ctx)
             done = Pass(y, new_state, cache, self.output_mask(ctx.mask, x, y) if padded else None)
-        if len(ctx.raised) > raised:
-            return done._replace(cache=_Raising(state, x, ctx))
+        if len(ctx.aux_losses) > raised:
+            return done._replace(cache=_AuxReplay(state, x, ctx))
         return done if self.has_backward else done._replace(cache=Replay(state, x, ctx))
 
     def output_mask(self, mask: Any, x: Any, y: Any) -> Tree:
@@ -321,7 +321,7 @@ def _moves(layer: Layer) -> bool:
 
 def _handles_padding(layer: Layer, x: Tree, mask: Tree) -> bool:
     """Built-in layers do, unless the axis that they take for features is in fact one of positions."""
-    return is_sealed(layer) and (_moves(layer) or not padding.covers_features(x, mask))
+    return is_library_code(layer) and (_moves(layer) or not padding.covers_features(x, mask))
 
 
 def _run_around_padding(layer: Layer, params: Params, state: State, x: Tree, ctx: Context) -> Pass:
@@ -329,7 +329,9 @@ def _run_around_padding(layer: Layer, params: Params, state: State, x: Tree, ctx
 
     def forward(fixed: Tree, x: Tree, mask: Tree) -> Tree:
         inner = fixed[2].anew(mask=mask)
-        return *layer.forward(fixed[0], fixed[1], x, inner)[:2], [raised.values for raised in inner.raised]
+        return *layer.forward(fixed[0], fixed[1], x, inner)[:2], [
+            raised.values for raised in inner.aux_losses
+        ]
 
     fixed, real = (params, state, ctx.at("", None)), padding.common(ctx.mask)
     reach, kept = padding.positions(forward, fixed, x, ctx.mask)

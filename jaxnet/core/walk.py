@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxnet.core.config import changed, is_sealed, parts
+from jaxnet.core.config import changed, is_library_code, parts
 from jaxnet.core.graph import Node, is_graph
 from jaxnet.core.layer import Layer, is_wrapper, unwrap
 from jaxnet.core.paths import Tree, join
@@ -28,7 +28,7 @@ def mixes_rows(net: Layer) -> bool:
 
 
 def may_mix_rows(net: Layer) -> bool:
-    return not is_sealed(net) or mixes_rows(net)
+    return not is_library_code(net) or mixes_rows(net)
 
 
 def uses_batch_statistics(net: Layer) -> bool:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxnet.core import walk
 from jaxnet.core.arrays import add_trees, as_jax, is_float, leading, masked, spec
-from jaxnet.core.config import Config, is_sealed, is_users, parts
+from jaxnet.core.config import Config, is_library_code, is_users, parts
 from jaxnet.core.context import LAST_STEP, Scoring
 from jaxnet.core.errors import ShapeError
 from jaxnet.core.layer import Context, Layer, Params, Pass, State, as_mask, pull_back
@@ -34,7 +34,7 @@ Rows = Bool[Array, " rows"] | None
 Totals = dict[str, Any]
 """Sums over batches, by name. `means` turns them into scores; a name in brackets is no score itself."""
 
-WEIGHT, ROWS, RAISED, PENALTY = "(weight)", "(rows)", "(raised)", "(penalty)"
+WEIGHT, ROWS, AUXILIARY, PENALTY = "(weight)", "(rows)", "(raised)", "(penalty)"
 
 
 class Batch(NamedTuple):
@@ -153,7 +153,7 @@ class Objective(Config):
             mean_weight: that of a row in all the data. By default the batch's own is taken.
         """
         weights = None
-        if batch.sample_weight is not None and not is_sealed(self.net):  # built-in layers raise nothing
+        if batch.sample_weight is not None and not is_library_code(self.net):  # built-in layers raise nothing
             by_position = any(w.ndim > 1 for w in jax.tree.leaves(batch.sample_weight))
             real = self.real(params, state, batch) if by_position else [None] * len(self.terms)
             weights = row_weights(self.terms, batch.sample_weight, real or [batch.mask])
@@ -217,7 +217,7 @@ class Objective(Config):
             sizes = divisors(scored) if divisors else [s.weight_sum for s in scored]
             scales = [1 / jnp.where(size > 0, size, 1) for size in sizes]
             losses = [s.total("loss") * scale for s, scale in zip(scored, scales, strict=True)]
-            losses += [ctx.raised_total()] if ctx.raised else []
+            losses += [ctx.aux_total()] if ctx.aux_losses else []
             if not losses:
                 raise ValueError("there is no loss: pass loss=, or let a layer raise one with ctx.add_loss")
             totals = self._totals(scored, ctx, batch)
@@ -268,11 +268,11 @@ class Objective(Config):
             for metric in term.metrics:
                 mean = totals[term.name(metric.name)] / weight
                 means[term.name(metric.name)] = metric.finish(mean) if metric.finish else mean
-        # Under RAISED alone stands the weighted sum of all raised losses, and each has its name after that.
+        # AUXILIARY names the weighted sum of the auxiliary losses, and is the prefix of each one's name.
         raised = {
-            name.removeprefix(RAISED): total / _or_nan(totals[ROWS])
+            name.removeprefix(AUXILIARY): total / _or_nan(totals[ROWS])
             for name, total in totals.items()
-            if name.startswith(RAISED)
+            if name.startswith(AUXILIARY)
         }
         loss = sum((means[term.name("loss")] for term in self.terms), raised.pop("", 0))
         if taken := raised.keys() & {"loss", "penalty", *means}:
@@ -283,14 +283,14 @@ class Objective(Config):
 
     def calls(self, params: Params, state: State, batch: Batch, train: bool) -> list[Call]:
         """The user's own units, losses, metrics and penalty."""
-        if is_sealed(self) and not walk.mixes_rows(self.net):
+        if is_library_code(self) and not walk.mixes_rows(self.net):
             return []
         ctx = Context(train, any_key(), batch.mask, scoring=Scoring())
         calls, done = unit_calls(self.net, params, state, batch.x, ctx, self.manual if train else None)
         for term in self.terms:
             pair = jax.eval_shape(term.pair, done.y, batch.y, done.mask)
             calls += [self._call(term, name, pair, train) for name in term.users_functions(LAST_STEP)]
-        if train and (penalty := self.penalty) is not None and not is_sealed(penalty):
+        if train and (penalty := self.penalty) is not None and not is_library_code(penalty):
             calls.append(
                 Call(
                     "the penalty", lambda p, _: Results(None, (penalty(p), penalty.backward(p))), spec(params)
@@ -315,13 +315,13 @@ class Objective(Config):
             totals |= {term.name(WEIGHT): s.weight_sum} | {
                 term.name(name): s.total(name) for name in s.values
             }
-        if ctx.raised and (scoring := ctx.scoring):
+        if ctx.aux_losses and (scoring := ctx.scoring):
             rows = divisor = len(jax.tree.leaves(batch)[0])
             if scoring.weights is not None:
                 rows, divisor = scoring.weights.sum(), scoring.divisor
-            totals |= {ROWS: rows, RAISED: ctx.raised_total() * divisor}
-            for raised in ctx.raised:
-                name = RAISED + raised.name
+            totals |= {ROWS: rows, AUXILIARY: ctx.aux_total() * divisor}
+            for raised in ctx.aux_losses:
+                name = AUXILIARY + raised.name
                 totals[name] = totals.get(name, 0) + raised.mean(scoring) * divisor
         return totals
 

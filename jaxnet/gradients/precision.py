@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxnet.core import paths, walk
 from jaxnet.core.arrays import floats
-from jaxnet.core.config import is_sealed
+from jaxnet.core.config import is_library_code
 from jaxnet.core.graph import is_graph
 from jaxnet.core.layer import Context, Layer, Params, Pass, State, Wrapper, pull_back
 from jaxnet.core.paths import Tree
@@ -43,7 +43,7 @@ class _Narrow(Wrapper):
         def run(params: Params, x: Tree, fixed: Tree) -> Tree:
             inner = fixed[1].anew()
             done = self.layer.run(self._narrowed(params), fixed[0], x, inner)
-            return done._replace(cache=None), inner.raised
+            return done._replace(cache=None), inner.aux_losses
 
         def forward(params: Params, x: Tree, fixed: Tree) -> tuple[Tree, Tree]:
             result, pull = jax.vjp(lambda params, x: run(params, x, fixed), params, x)
@@ -53,7 +53,7 @@ class _Narrow(Wrapper):
         storing = jax.custom_vjp(run)
         storing.defvjp(forward, lambda pull, d: (*_fetched(pull)(d), None))
         done, raised = storing(params, x, (state, ctx))
-        ctx.raised.extend(raised)
+        ctx.aux_losses.extend(raised)
         return done
 
     def backward(self, params: Params, cache: Tree, dy: Tree) -> tuple[Params, Tree]:
@@ -61,7 +61,7 @@ class _Narrow(Wrapper):
 
     def _narrowed(self, params: Params) -> Params:
         # A user's unit may use a weight many times, and would sum its gradient in bfloat16.
-        if not is_sealed(self.layer):
+        if not is_library_code(self.layer):
             return params
         return jax.tree.map(
             lambda p, weight: p.astype(jnp.bfloat16) if weight else p, params, paths.weights(params)

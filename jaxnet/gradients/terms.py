@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxnet.core import padding, paths, walk
 from jaxnet.core.arrays import describe, float_type, is_float, leading
-from jaxnet.core.config import Config, is_sealed, is_users, takes_two
+from jaxnet.core.config import Config, is_library_code, is_users, takes_two
 from jaxnet.core.context import LAST_STEP
 from jaxnet.core.errors import ShapeError, suggest
 from jaxnet.core.layer import Layer
@@ -76,7 +76,7 @@ class Term(Config):
         """This term's outputs and targets, in the shapes that its loss takes."""
         outputs, targets, mask = self.part(y), self.targets(targets), self.part(mask)
         loss = unscaled(self.loss)
-        if isinstance(loss, Elementwise | CrossEntropy) or is_sealed(loss):
+        if isinstance(loss, Elementwise | CrossEntropy) or is_library_code(loss):
             for name, given in ("the network's outputs", outputs), ("y", targets):
                 if not hasattr(given, "shape"):
                     raise ShapeError(
@@ -85,7 +85,7 @@ class Term(Config):
         if isinstance(mask, jax.Array) and mask.shape == outputs.shape:  # a single output for each position
             if isinstance(loss, Elementwise):
                 return Pair(outputs[..., None], aligned(targets, outputs.shape)[..., None], mask)
-            if isinstance(loss, CrossEntropy) and is_sealed(loss) and not loss.label_smoothing:
+            if isinstance(loss, CrossEntropy) and is_library_code(loss) and not loss.label_smoothing:
                 scores = jnp.where(mask | ~mask.any(-1, keepdims=True), outputs, -jnp.inf)
                 return Pair(scores, targets, mask.any(-1))  # the classes are the positions
         return Pair(outputs, targets, mask)
@@ -99,7 +99,7 @@ class Term(Config):
     def users_functions(self, step: Any) -> dict[str, LossLike]:
         """Those of `functions` that the user wrote, and that must be traced to know what they do."""
         pairs = zip(self.functions(step).items(), (self.loss, *self.metrics), strict=True)
-        return {name: function for (name, function), code in pairs if not is_sealed(code)}
+        return {name: function for (name, function), code in pairs if not is_library_code(code)}
 
     def values(self, pair: Pair, step: Any) -> dict[str, Values]:
         """The loss and each metric, for every example or position."""

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxnet.core import paths
-from jaxnet.core.config import is_sealed
+from jaxnet.core.config import is_library_code
 from jaxnet.core.layer import Layer
 from jaxnet.core.padding import without_padding
 from jaxnet.core.paths import Tree
@@ -85,7 +85,7 @@ def _bad_scales(seen: Sample) -> Iterator[Finding]:
 
 def _minds_scale(layer: Layer, x: Tree) -> bool:
     """Norms do their own scaling, as an ensemble's members may, and ids have no scale."""
-    may_be_ids = not is_sealed(layer) and jax.tree.leaves(x)[0].dtype.kind == "i"
+    may_be_ids = not is_library_code(layer) and jax.tree.leaves(x)[0].dtype.kind == "i"
     scales = isinstance(layer, BatchNorm | GroupNorm | LayerNorm | RMSNorm | Committee)
     return not (scales or layer.id_limit or may_be_ids)
 

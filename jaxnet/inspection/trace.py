@@ -133,7 +133,7 @@ def sweeps(
     ctx = Context(train, key, batch.mask, scoring=scoring)
     done = net.run(model.params, model.state, batch.x, ctx)
     forward = _forward(net, done.cache)
-    if objective is None or not (objective.terms or ctx.raised):
+    if objective is None or not (objective.terms or ctx.aux_losses):
         return forward
 
     loss, dy, raised = 0, zero_filled(done.y, None), {}
@@ -141,12 +141,12 @@ def sweeps(
         outputs = batch._replace(x=done.y, mask=done.mask)
         scorer = replace(objective, net=_Outputs(), manual=True)
         loss, _, _, dy = scorer.gradient(floats(done.y), {}, outputs, None, scoring)
-    for one in ctx.raised:
+    for one in ctx.aux_losses:
         raised[str(one.name)] = raised.get(one.name, 0) + one.mean(scoring)
     dparams, found = _backward(net, model.params, done.cache, dy)
     return replace(
         forward,
-        loss=loss + ctx.raised_total() if ctx.raised else loss,
+        loss=loss + ctx.aux_total() if ctx.aux_losses else loss,
         gradients=OrderedDict((p, zero_filled(a, found.get(p))) for p, a in forward.activations.items()),
         param_gradients=OrderedDict(
             (paths.join(node, name), gradient)

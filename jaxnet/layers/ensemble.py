@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxnet.core.config import spelling
+from jaxnet.core.config import static_key
 from jaxnet.core.layer import Context, Layer, Params, Pass, Replay, State
 from jaxnet.core.paths import Tree, name_of
 from jaxnet.runtime.model import Model
@@ -114,7 +114,7 @@ class Ensemble(Model):
         """
         groups: dict[Any, list[Model]] = {}
         for model in models:
-            groups.setdefault(spelling(model.net) or id(model.net), []).append(model)
+            groups.setdefault(static_key(model.net) or id(model.net), []).append(model)
         params, state = {}, {}
         for index, members in enumerate(groups.values()):
             arrays = jax.tree.map(lambda *leaves: np.stack(leaves), *((m.params, m.state) for m in members))

@@ -71,7 +71,7 @@ class Function(Layer):
         return self.function(*given, **asked), state, Replay(state, x, ctx)
 
     @property
-    def raises_a_loss(self) -> bool:
+    def adds_a_loss(self) -> bool:
         """Whether the function asks for `add_loss`."""
         return any("add_loss" in names for names in self._requests)
 

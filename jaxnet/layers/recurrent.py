@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxnet import initializers
 from jaxnet.core.arrays import add_trees, describe, float_type, leading, masked
-from jaxnet.core.config import changed, is_sealed
+from jaxnet.core.config import changed, is_library_code
 from jaxnet.core.errors import ShapeError, require_count
 from jaxnet.core.layer import Context, Initializer, Layer, Params, State, fold_name
 from jaxnet.core.paths import Tree
@@ -73,7 +73,7 @@ class _Scan(Layer):
         if not self.has_backward:
             return super().backward(params, cache, dy)
         (steps, given), cell = cache, self._cell
-        gated = cell if isinstance(cell, Gated) and is_sealed(cell) else None
+        gated = cell if isinstance(cell, Gated) and is_library_code(cell) else None
         zeros = jax.tree.map(lambda states: jnp.zeros_like(states[0]), steps.state)
         dy, dfinal = (dy["output"], dy["state"]) if self.return_state else (dy, zeros)
         doutputs = dy.swapaxes(0, 1) if self.return_sequences else None

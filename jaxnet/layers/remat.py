@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import jax
 
-from jaxnet.core.context import Raised
+from jaxnet.core.context import AuxLoss
 from jaxnet.core.layer import Context, Params, Pass, Replay, State, Wrapper, pull_back
 from jaxnet.core.paths import Tree
 from jaxnet.core.reuse import as_layer
@@ -32,11 +32,11 @@ class Remat(Wrapper):
         object.__setattr__(self, "layer", as_layer(self.layer, "Remat"))
 
     def run(self, params: Params, state: State, x: Tree, ctx: Context) -> Pass:
-        def block(params: Params, state: State, x: Tree, ctx: Context) -> tuple[Pass, list[Raised]]:
-            return self.layer.run(params, state, x, ctx)._replace(cache=None), ctx.raised
+        def block(params: Params, state: State, x: Tree, ctx: Context) -> tuple[Pass, list[AuxLoss]]:
+            return self.layer.run(params, state, x, ctx)._replace(cache=None), ctx.aux_losses
 
         done, raised = jax.checkpoint(block)(params, state, x, ctx)
-        ctx.raised.extend(raised)
+        ctx.aux_losses.extend(raised)
         return done._replace(cache=Replay(state, x, ctx))
 
     def backward(self, params: Params, cache: Replay, dy: Tree) -> tuple[Params, Tree]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxnet.core import axes, traces, walk
 from jaxnet.core.arrays import floats, spec, with_rows
-from jaxnet.core.config import changed, is_builtin, is_sealed
+from jaxnet.core.config import changed, is_builtin, is_library_code
 from jaxnet.core.graph import is_graph
 from jaxnet.core.layer import Context, Layer, Params, Pass, State, Wrapper, is_wrapper
 from jaxnet.core.operations import Reach
@@ -123,16 +123,16 @@ def unit_calls(
             (params, state, ctx), (x, mask) = fixed, rows
             ctx = ctx.anew(mask=mask)
             done, dparams, dx = layer.run(params, state, x, ctx), None, None
-            by_row = [raised.values for raised in ctx.raised if raised.values.ndim]
-            shared = [raised.values for raised in ctx.raised if not raised.values.ndim]
+            by_row = [raised.values for raised in ctx.aux_losses if raised.values.ndim]
+            shared = [raised.values for raised in ctx.aux_losses if not raised.values.ndim]
             if manual is not None and jax.tree.leaves(dy := floats(done.y)):
                 # Nothing is raised here: the gradient of a mean would seem to depend on the number of rows.
                 inner = ctx.anew(scoring=None)
                 cache = layer.run(params, state, x, inner).cache if manual else (state, x, inner)
                 dparams, dx = (type(layer) if manual else Layer).backward(layer, params, cache, dy)
-            return Results((done.y, done.mask, dx, by_row), (done.state, shared), (dparams, ctx.raised))
+            return Results((done.y, done.mask, dx, by_row), (done.state, shared), (dparams, ctx.aux_losses))
 
-        if not is_sealed(layer) or walk.mixes_rows(layer):
+        if not is_library_code(layer) or walk.mixes_rows(layer):
             name = f"node '{ctx.path}'" if ctx.path else "the network's function"
             fixed = spec((params, state, ctx.anew(mask=None)))
             calls.append(Call(name, function, fixed, spec((x, ctx.mask)), ctx.path))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxnet.core import paths, walk
 from jaxnet.core.arrays import float_type
-from jaxnet.core.config import changed, is_sealed
+from jaxnet.core.config import changed, is_library_code
 from jaxnet.core.graph import Graph
 from jaxnet.core.layer import Context, Layer, Params, Pass, State
 from jaxnet.core.paths import Tree
@@ -31,9 +31,9 @@ def folded(net: Layer, params: Params, state: State) -> Layer:
         for node, feeder in sole_feeders(graph):
             head = heads.get(feeder.name, feeder.name)
             product = layers[head]
-            if product.folds_as == "product" and is_sealed(product):
+            if product.folds_as == "product" and is_library_code(product):
                 product = _Finished(product, Finish(arrays(params, head)["b"] if product.bias else None))
-            if not (isinstance(product, _Finished) and is_sealed(node.layer)):
+            if not (isinstance(product, _Finished) and is_library_code(node.layer)):
                 continue
             own = arrays(params, node.name), arrays(state, node.name)
             if finish := _extended(product.finish, node.layer, *own):

@@ -15,7 +15,7 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 
 from jaxnet.core import traces
-from jaxnet.core.config import spelling
+from jaxnet.core.config import static_key
 from jaxnet.core.paths import Tree
 from jaxnet.runtime.device import compiled, modes
 
@@ -60,7 +60,7 @@ class Program:
     def __init__(
         self, function: Callable[..., Any], code: Any, one_thread: bool = False, **options: Any
     ) -> None:
-        self._function, self._spelling = functools.partial(function, code), spelling(code)
+        self._function, self._static_key = functools.partial(function, code), static_key(code)
         self._compile = functools.partial(compiled, one_thread=one_thread, **options)
         leaves, structure = jax.tree.flatten(options)
         self._key = function, one_thread, structure, *leaves
@@ -85,9 +85,9 @@ class Program:
         )
 
     def _find(self, key: Hashable, arrays: Tree) -> Callable[..., Any]:
-        if self._spelling is not None:
+        if self._static_key is not None:
             return _compiled.get(
-                (key, self._spelling), lambda: self._compile(functools.partial(self._function))
+                (key, self._static_key), lambda: self._compile(functools.partial(self._function))
             )
         program, results = traces.trace(self._function, *arrays)
         fingerprint, structure = traces.fingerprint(program), jax.tree.structure(results)
@@ -106,8 +106,8 @@ def remembered(function: Callable[..., T]) -> Callable[..., T]:
 
     @functools.wraps(function)
     def answer(code: Any, *arrays: Tree) -> T:
-        if (spelled := spelling(code)) is None:
+        if (key := static_key(code)) is None:
             return function(code, *arrays)
-        return answers.get((spelled, shapes(arrays), modes()), lambda: function(code, *arrays))
+        return answers.get((key, shapes(arrays), modes()), lambda: function(code, *arrays))
 
     return answer

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from jaxnet.core import walk
-from jaxnet.core.config import is_sealed
+from jaxnet.core.config import is_library_code
 from jaxnet.core.graph import Graph, Node
 from jaxnet.core.layer import Layer
 from jaxnet.core.routing import as_tuple
@@ -27,6 +27,6 @@ def _rearranged(graph: Graph) -> Layer:
     layers = {node.name: node.layer for node in graph.nodes}
     for node, feeder in reversed(sole_feeders(graph)):
         later = layers[node.name]
-        if (pair := later.rearranged(layers[feeder.name])) and is_sealed(later):
+        if (pair := later.rearranged(layers[feeder.name])) and is_library_code(later):
             layers[feeder.name], layers[node.name] = pair
     return walk.map_nodes(graph, lambda node: layers[node.name])

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxnet.core import paths, walk
 from jaxnet.core.arrays import spec
-from jaxnet.core.config import is_sealed
+from jaxnet.core.config import is_library_code
 from jaxnet.core.errors import ShapeError, suggest
 from jaxnet.core.layer import Context, Layer, Params, State
 from jaxnet.core.paths import Tree
@@ -19,7 +19,7 @@ def check_weights(net: Layer, params: Params, state: State, x: Tree) -> None:
     problems = []
 
     def check(layer: Layer, params: Params, state: State, x: Tree, ctx: Context) -> None:
-        if is_sealed(layer):
+        if is_library_code(layer):
             expected, given = _expected(layer, spec(x)), paths.flatten(params) | paths.flatten(state)
             if expected is not None and (problem := _problem(walk.owner(net, ctx.path), expected, given)):
                 problems.append(ShapeError(problem[0], ctx.path))

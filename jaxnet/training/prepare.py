@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxnet.core import paths, walk
 from jaxnet.core.arrays import as_jax, spec
-from jaxnet.core.config import parts, spelling
+from jaxnet.core.config import parts, static_key
 from jaxnet.core.layer import Layer, Params
 from jaxnet.core.reuse import Trained, trained_parts
 from jaxnet.gradients.objective import Batch, make_objective
@@ -195,7 +195,7 @@ def traits_of(
 def _units(member: Member, step: GradientStep, data: Dataset, shapes: Carry) -> Units:
     net, model = network_of(member.start), given_model(member.start)
     # Members that differ only in their seed share their measures. The entry keeps alive what `id` refers to.
-    key = id(member.rows), spelling(net) or id(net)
+    key = id(member.rows), static_key(net) or id(net)
     if key not in data.units:
         data.units[key] = member.rows, net, measure(net, step, data, member.rows, shapes[:2])
 

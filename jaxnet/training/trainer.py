@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxnet.core.arrays import spec, with_rows
-from jaxnet.core.config import is_sealed
+from jaxnet.core.config import is_library_code
 from jaxnet.core.paths import Tree
 from jaxnet.kernel import team
 from jaxnet.runtime.calls import Call
@@ -255,7 +255,9 @@ class Trainer:
 
     def watch(self) -> Watch | None:
         """A watch on the user's code, in training and in validation, if there is any."""
-        calls = self.calls + (self._scoring_calls if self.validates and not is_sealed(self.step) else [])
+        calls = self.calls + (
+            self._scoring_calls if self.validates and not is_library_code(self.step) else []
+        )
         return Watch(self.step, calls) if calls else None
 
     def reread(self) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxnet.core import walk
 from jaxnet.core.arrays import spec
-from jaxnet.core.config import is_sealed
+from jaxnet.core.config import is_library_code
 from jaxnet.core.errors import DataError, ShapeError, suggest
 from jaxnet.core.layer import Layer, Params, State
 from jaxnet.core.operations import Reach
@@ -232,7 +232,7 @@ class Examiner:
             if y.shape != output.shape or all(rows.all() for rows in plain):
                 return
         threshold = readers[0].threshold
-        if threshold is None and not is_sealed(term.loss):
+        if threshold is None and not is_library_code(term.loss):
             # A loss that is least where outputs equal the targets takes probabilities, and any other logits.
             sample = np.resize(np.arange(2, dtype=np.float32), (4, *output.shape[1:]))
             direct = rise_around_targets(term.loss, sample, 0.25, sample.reshape(4, *y.shape[1:]))

@@ -21,7 +21,7 @@ import optax
 
 from jaxnet.core import paths, traces, walk
 from jaxnet.core.arrays import float_type
-from jaxnet.core.config import spelling
+from jaxnet.core.config import static_key
 from jaxnet.core.layer import Layer, Params, unwrap
 from jaxnet.core.paths import Tree
 from jaxnet.runtime import checksums
@@ -77,7 +77,7 @@ class Identity:
         if data.source.is_list:
             self._more["the checksum of the list of batches"] = hex(checksums.of_contents(data.source))
         # Fingerprints, which compare only under the same versions of the libraries.
-        made = [spelling(_design(trainer.code.at(member.varied)), rough=True) for member in members]
+        made = [static_key(_design(trainer.code.at(member.varied)), rough=True) for member in members]
         self._code = {"what the settings make": traces.fingerprint(repr(made))}
         if isinstance(trainer.step, GradientStep):
             optimizer = trainer.step.optimizer
@@ -177,7 +177,7 @@ def _of_overall_metrics(data: Dataset) -> dict[str, str]:
     for metric in (metric for term in data.objective.terms for metric in term.overall):
         if code := getattr(metric.function, "__code__", None):
             cells = [cell.cell_contents for cell in metric.function.__closure__ or ()]  # pyright: ignore
-            described = code.co_code.hex(), code.co_names, spelling((code.co_consts, cells), rough=True)
+            described = code.co_code.hex(), code.co_names, static_key((code.co_consts, cells), rough=True)
             found[f"the metric '{metric.name}'"] = traces.fingerprint(repr(described))
     return found
 

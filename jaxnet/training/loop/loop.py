@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet.core.arrays import on_host
-from jaxnet.core.config import changed, is_sealed
+from jaxnet.core.config import changed, is_library_code
 from jaxnet.runtime.model import Model
 from jaxnet.runtime.watching import stale
 from jaxnet.training.data.feeds import Chunk
@@ -50,7 +50,7 @@ class Loop:
         self.trainer, self.options, self.checkpoint, self.raises = trainer, options, checkpoint, raises
         self.stopped: Reason = "interrupted"
         monitor = read_monitor(
-            options.monitor, trainer.step.objective.terms, trainer.validates, is_sealed(trainer.step)
+            options.monitor, trainer.step.objective.terms, trainer.validates, is_library_code(trainer.step)
         )
         self.ledger = Ledger(len(members), monitor, options.patience, options.tolerance)
         if checkpoint and checkpoint.exists:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxnet.core import paths, traces, walk
 from jaxnet.core.arrays import as_jax, on_host, spec
-from jaxnet.core.config import is_sealed
+from jaxnet.core.config import is_library_code
 from jaxnet.core.graph import is_graph
 from jaxnet.core.layer import Context, Layer, Params, State
 from jaxnet.core.paths import Tree
@@ -108,7 +108,7 @@ def _first_layers(net: Layer, arrays: Tree, raw: list[bool], path: str = "") -> 
         Whether the network's output is still raw.
     """
     if not is_graph(net):
-        yield from [path] if net.input_weights and is_sealed(net) and raw[0] else []
+        yield from [path] if net.input_weights and is_library_code(net) and raw[0] else []
         return not any(arrays) and (all(raw) or (type(net) is Concatenate and any(raw)))
     names = as_tuple(net.inputs)
     known = dict(zip(names, raw if len(raw) == len(names) else [all(raw)] * len(names), strict=True))
@@ -181,7 +181,7 @@ def _last_layer(net: Layer, term: Term, shapes: Tree, batch: Batch) -> str | Non
     for path, layer in walk.lineage(net, term.output):
         if type(layer) in (Dense, Conv):
             return path
-        plain = isinstance(layer, Flatten | Reshape | Dropout | Pack) and is_sealed(layer)
+        plain = isinstance(layer, Flatten | Reshape | Dropout | Pack) and is_library_code(layer)
         plain |= type(layer) in (ReLU, Softplus) or getattr(layer, "function", None) in (
             jax.nn.relu,
             jax.nn.softplus,
@@ -198,7 +198,7 @@ def _only_reshapes(net: Layer, path: str, shapes: Tree, batch: Batch) -> bool:
     def spy(layer: Layer, params: Params, state: State, x: Tree, ctx: Context) -> None:
         given[ctx.path] = spec((params, state, x, ctx))
 
-    if not isinstance(layer := dict(walk.layers(net))[path], Index) and is_sealed(layer):
+    if not isinstance(layer := dict(walk.layers(net))[path], Index) and is_library_code(layer):
         return False
     jax.eval_shape(
         lambda *args: spied(net, spy).run(*args).y, *shapes, spec(batch.x), Context(False, any_key())

@@ -109,7 +109,7 @@ class _InPlace(Wrapper):
         copies, mask = jax.tree.map(lambda a: jnp.concatenate([a] * self.pieces), (x, ctx.mask))
         inner = ctx.anew(mask=mask, scoring=Scoring(ctx.scoring.step))
         done = self.layer.run(params, state, copies, inner)
-        ctx.raised.extend(own(inner.raised))
+        ctx.aux_losses.extend(own(inner.aux_losses))
         return Pass(own(done.y), done.state, Replay(state, x, ctx), own(done.mask))
 
     def backward(self, params: Params, cache: Tree, dy: Tree) -> tuple[Params, Tree]:

@@ -11,11 +11,11 @@ import optax
 from jaxtyping import PRNGKeyArray
 
 from jaxnet.core.arrays import is_float, spec
-from jaxnet.core.config import Config, is_sealed
+from jaxnet.core.config import Config, is_library_code
 from jaxnet.core.context import fold_name
 from jaxnet.core.layer import Params
 from jaxnet.core.operations import Reach
-from jaxnet.gradients.objective import PENALTY, RAISED, Batch, Gradient, Objective, Rows, Scored, Totals
+from jaxnet.gradients.objective import AUXILIARY, PENALTY, Batch, Gradient, Objective, Rows, Scored, Totals
 from jaxnet.kernel.team import summed
 from jaxnet.runtime import tuning
 from jaxnet.runtime.calls import Call, Results, any_key, apart
@@ -219,7 +219,7 @@ class GradientStep(BaseStep):
         return self.objective.means(totals) | penalty
 
     def losses(self, totals: Totals) -> list[Any]:
-        names = RAISED, *(term.name("loss") for term in self.objective.terms)
+        names = AUXILIARY, *(term.name("loss") for term in self.objective.terms)
         return [totals[name] for name in names if name in totals]
 
     def calls(self, carry: Carry, batch: Batch) -> list[Call]:
@@ -227,7 +227,7 @@ class GradientStep(BaseStep):
         if self.augment is not None:
             batch = jax.eval_shape(self.augmented, batch, any_key())
         calls += self.objective.calls(carry.params, carry.state, batch, train=True)
-        if isinstance(self.optimizer, Recipe) or is_sealed(self.optimizer):
+        if isinstance(self.optimizer, Recipe) or is_library_code(self.optimizer):
             return calls
         return [*calls, optimizer_call(self.optimizer, carry.params)]
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnet.core.config import required, spelling
+from jaxnet.core.config import required, static_key
 from jaxnet.core.errors import suggest
 from jaxnet.core.layer import Layer
 from jaxnet.losses.penalties import Penalty
@@ -63,7 +63,7 @@ class Maker:
         """Those of the settings that may be given as arrays. A function might test for a float's type."""
 
         def made(names: list[str]) -> Any:
-            return spelling(
+            return static_key(
                 self(point | {name: jnp.asarray(float(point[name])) for name in names}), rough=True
             )
 
