@@ -1,7 +1,7 @@
-"""The parts of XLA's foreign function interface that the kernel uses.
+"""The parts of XLA's foreign function interface (FFI) that the kernel uses.
 
-It is a C interface, which jaxlib describes in `include/xla/ffi/api/c_api.h`. Each structure there starts with
-its size and a pointer to extensions. The numbers here count 8-byte words from a structure's start.
+It is a C interface, which jaxlib declares in `include/xla/ffi/api/c_api.h`. Each struct there starts with its
+size and a pointer to extensions. The constants here are the offsets of fields, in 8-byte words.
 """
 
 from collections.abc import Iterator
@@ -11,32 +11,33 @@ from typing import Any
 from jaxnet.kernel.code import BYTES, FLOATS, INT, INTS, Code, Value, Variable
 
 JAXLIBS = ("0.10.", "0.11.", "0.12.")
-"""The releases whose header these numbers have been tested against."""
+"""The releases of jaxlib against which these offsets have been tested."""
 
-_VERSION = 0, 3
+_VERSION = 0, 3  # of the FFI: major and minor
 _EXTENSION = 1
 _API, _CONTEXT, _ARGUMENT_COUNT, _ARGUMENTS, _RESULTS, _ATTRIBUTES = 2, 3, 7, 9, 14, 20  # in a call frame
 _BUFFER_DATA, _BUFFER_RANK, _BUFFER_SHAPE = 3, 4, 5
 _ARRAY_DATA, _METADATA, _METADATA_VERSION = 2, 3, 3
-_CREATE_ERROR, _SCHEDULE, _COUNT_THREADS = 6, 17, 18  # in the table of functions
-_ABORTED = 10
+_CREATE_ERROR, _SCHEDULE, _COUNT_THREADS = 6, 17, 18  # in XLA_FFI_Api
+_ABORTED = 10  # an XLA_FFI_Error_Code
 
 
-def _pointer(structure: Value, word: Any, kind: str = INTS) -> Value:
-    return (structure + word).load(kind)
+def _pointer(structure: Value, word: Any, ir_type: str = INTS) -> Value:
+    """Load the pointer that is stored at this word of a struct or an array."""
+    return (structure + word).load(ir_type)
 
 
 class Frame:
-    """A call from XLA, with its buffers and its one attribute, an array of integers."""
+    """An `XLA_FFI_CallFrame`: one call's buffers, and its only attribute, which is an array of integers."""
 
     def __init__(self, pointer: Value) -> None:
         self.pointer, self._code = pointer, pointer.code
 
-    def argument(self, index: Any, kind: str = FLOATS) -> Value:
-        return _pointer(_pointer(_pointer(self.pointer, _ARGUMENTS), index), _BUFFER_DATA, kind)
+    def argument(self, index: Any, ir_type: str = FLOATS) -> Value:
+        return _pointer(_pointer(_pointer(self.pointer, _ARGUMENTS), index), _BUFFER_DATA, ir_type)
 
-    def result(self, index: Any, kind: str = FLOATS) -> Value:
-        return _pointer(_pointer(_pointer(self.pointer, _RESULTS), index), _BUFFER_DATA, kind)
+    def result(self, index: Any, ir_type: str = FLOATS) -> Value:
+        return _pointer(_pointer(_pointer(self.pointer, _RESULTS), index), _BUFFER_DATA, ir_type)
 
     def size(self, index: Any) -> Value:
         """The number of values in an argument."""
@@ -52,22 +53,23 @@ class Frame:
         return _pointer(_pointer(_pointer(self.pointer, _ATTRIBUTES), 0), _ARRAY_DATA)
 
     def threads(self) -> Value:
-        """The size of XLA's pool of threads."""
+        """The size of XLA's thread pool."""
         count = self._code.array(INT, 1)
         count[0] = 1
-        self._ask(_COUNT_THREADS, _pointer(self.pointer, _CONTEXT), count)
+        self._call_api(_COUNT_THREADS, _pointer(self.pointer, _CONTEXT), count)
         return count[0]
 
     def schedule(self, function: str, argument: Value) -> None:
-        """Have a thread of the pool call a function, some time from now."""
+        """Queue a call of a function on XLA's thread pool, without waiting for it."""
         pointer = self._code.value(f"@{function}", BYTES)
-        self._ask(_SCHEDULE, _pointer(self.pointer, _CONTEXT), pointer, argument)
+        self._call_api(_SCHEDULE, _pointer(self.pointer, _CONTEXT), pointer, argument)
 
     def abort(self, message: Value) -> None:
-        """Return an error, which Python raises."""
-        self._code.returns(self._ask(_CREATE_ERROR, message, _ABORTED))
+        """Return an error from the handler, which JAX raises in Python."""
+        self._code.returns(self._call_api(_CREATE_ERROR, message, _ABORTED))
 
-    def _ask(self, function: int, *fields: Any) -> Value:
+    def _call_api(self, function: int, *fields: Any) -> Value:
+        """Call a function of `XLA_FFI_Api`, with a struct of its size, no extension, and the fields."""
         request = self._code.array(INT, 2 + len(fields))
         for word, value in enumerate([8 * (2 + len(fields)), 0, *fields]):
             request[word] = value
@@ -76,7 +78,10 @@ class Frame:
 
 @contextmanager
 def handler(code: Code, name: str) -> Iterator[Frame]:
-    """Define a function that XLA can call. Its first call asks which version of the interface it is for."""
+    """Define a function that XLA can call.
+
+    XLA first calls it with a metadata extension, only to ask which version of the FFI it was written for.
+    """
     with code.function(name, INTS) as (frame,):
         with code.when(frame[_EXTENSION].differs(0)):
             version = _pointer(_pointer(frame, _EXTENSION), _METADATA) + _METADATA_VERSION

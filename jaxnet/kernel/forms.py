@@ -1,4 +1,4 @@
-"""Operations that the kernel can run, each with the plain JAX that says what it means."""
+"""The operations that the kernel can run, each defined both in plain JAX and as loop nests."""
 
 import math
 from collections.abc import Sequence
@@ -9,27 +9,31 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxnet.kernel.plan import Axis, Box
+from jaxnet.kernel.plan import Axis, LoopNest
 
 Shape = tuple[int, ...]
 
-_LEAST_PRODUCTS = 2**14
+_MIN_PRODUCTS = 2**14
 
 
 class Form:
-    """A sum of products that ties three arrays together, as y = x w ties x, w and y.
+    """A bilinear operation, seen as a relation among three arrays, as y = x w relates x, w and y.
 
-    Any one of them can be the result, given the other two in order. That is the operation and both its
+    Any of the three can be the result, computed from the other two. So one form is the operation and both its
     gradients: with the gradient of y in y's place, the result x is the gradient of x, and w that of w.
+    Methods take `result` as an index, 0, 1 or 2, and the other two arrays in order as `first` and `second`.
+
+    The fields of subclasses enter the fingerprints that checkpoints store, so they must keep their names.
     """
 
     @property
-    def plain_is_fast(self) -> bool:
-        """Whether XLA does as well on small sizes and on vectors."""
+    def xla_is_fast(self) -> bool:
+        """Whether XLA matches the kernel on small, matrix-vector and memory-bound cases of this form."""
         return False
 
     @property
     def shapes(self) -> tuple[Shape, ...]:
+        """The shapes of the three arrays."""
         raise NotImplementedError
 
     @property
@@ -40,20 +44,22 @@ class Form:
     @property
     def is_small(self) -> bool:
         """Whether a call of the kernel would cost more than XLA's inline code."""
-        return self.plain_is_fast and self.products < _LEAST_PRODUCTS
+        return self.xla_is_fast and self.products < _MIN_PRODUCTS
 
     def plain(self, result: int, first: Array, second: Array) -> Array:
+        """The result in plain JAX. It defines the operation, and runs wherever the kernel does not."""
         raise NotImplementedError
 
-    def boxes(self, result: int) -> list[Box]:
-        """Boxes that fill the whole result, with offsets in the three arrays in the form's order."""
+    def loop_nests(self, result: int) -> list[LoopNest]:
+        """Loop nests that together write the whole result, with offsets in the form's order of arrays."""
         raise NotImplementedError
 
 
 class Finish(NamedTuple):
-    """What the kernel can do to a result before it stores it: y * scale + bias, and then a ReLU.
+    """The epilogue of a product: y * scale + bias, and then a ReLU if `rectify` is set.
 
-    The vectors lie along the last axis, and a scale needs a bias.
+    The kernel applies it while the sums are still in registers, which saves a pass over the result. Calling
+    it does the same in plain JAX. The bias and the scale lie along the last axis, and a scale needs a bias.
     """
 
     bias: Float[Array, " last"] | None = None
@@ -72,26 +78,33 @@ class Finish(NamedTuple):
 
 
 UNFINISHED = Finish()
+"""The epilogue that does nothing."""
 
 
 def operands(result: int) -> list[int]:
-    """The places of the two arrays from which this one is computed."""
-    return [place for place in range(3) if place != result]
+    """The indices of the two arrays from which the result is computed."""
+    return [position for position in range(3) if position != result]
 
 
 def strides_of(shape: Sequence[int]) -> Shape:
+    """The strides of a row-major array, in elements."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 @dataclass(frozen=True)
 class Product(Form):
-    """An einsum, such as ("ni", "io", "no"), in which every letter names an axis of two arrays or of all."""
+    """An einsum of two operands, in which every letter appears in at least two of the three arrays.
+
+    Attributes:
+        letters: each array's subscripts, such as ("ni", "io", "no").
+        sizes: each letter with the size of its axis.
+    """
 
     letters: tuple[str, ...]
     sizes: tuple[tuple[str, int], ...]
 
     @property
-    def plain_is_fast(self) -> bool:
+    def xla_is_fast(self) -> bool:
         return True
 
     @property
@@ -103,31 +116,36 @@ class Product(Form):
         return math.prod(size for _, size in self.sizes)
 
     def plain(self, result: int, first: Array, second: Array) -> Array:
-        given = ",".join(self.letters[place] for place in operands(result))
+        given = ",".join(self.letters[position] for position in operands(result))
         return jnp.einsum(f"{given}->{self.letters[result]}", first, second)
 
-    def boxes(self, result: int) -> list[Box]:
+    def loop_nests(self, result: int) -> list[LoopNest]:
         arrays = [
-            dict(zip(own, strides_of(s), strict=True))
-            for own, s in zip(self.letters, self.shapes, strict=True)
+            dict(zip(letters, strides_of(s), strict=True))
+            for letters, s in zip(self.letters, self.shapes, strict=True)
         ]
         axes = (
             Axis(size, tuple(strides.get(letter, 0) for strides in arrays)) for letter, size in self.sizes
         )
-        return [Box((0, 0, 0), tuple(axes))]
+        return [LoopNest((0, 0, 0), tuple(axes))]
 
 
 @dataclass(frozen=True)
 class Mapped(Form):
-    """A form under `vmap`: two or all of its arrays have one more axis, in front."""
+    """A form under `vmap`.
+
+    Attributes:
+        size: the length of the mapped axis.
+        mapped: for each array, whether it has that axis in front. At least two do.
+    """
 
     form: Form
     size: int
     mapped: tuple[bool, ...]
 
     @property
-    def plain_is_fast(self) -> bool:
-        return self.form.plain_is_fast
+    def xla_is_fast(self) -> bool:
+        return self.form.xla_is_fast
 
     @property
     def shapes(self) -> tuple[Shape, ...]:
@@ -140,12 +158,15 @@ class Mapped(Form):
         return self.size * self.form.products
 
     def plain(self, result: int, first: Array, second: Array) -> Array:
-        axes = [0 if self.mapped[place] else None for place in operands(result)]
+        axes = [0 if self.mapped[position] else None for position in operands(result)]
         each = jax.vmap(lambda *given: self.form.plain(result, *given), axes)(first, second)
         return each if self.mapped[result] else each.sum(0)
 
-    def boxes(self, result: int) -> list[Box]:
+    def loop_nests(self, result: int) -> list[LoopNest]:
         strides = tuple(
             math.prod(s) * mapped for mapped, s in zip(self.mapped, self.form.shapes, strict=True)
         )
-        return [box._replace(axes=(*box.axes, Axis(self.size, strides))) for box in self.form.boxes(result)]
+        return [
+            nest._replace(axes=(*nest.axes, Axis(self.size, strides)))
+            for nest in self.form.loop_nests(result)
+        ]

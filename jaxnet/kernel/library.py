@@ -1,4 +1,4 @@
-"""Compiling the kernel for this processor, once in a process, and telling XLA of it."""
+"""Compiling the kernel for this processor, once in a process, and registering its handlers with XLA."""
 
 import ctypes
 import functools
@@ -12,13 +12,13 @@ import jax
 import jaxlib.version
 
 from jaxnet.kernel import ffi
+from jaxnet.kernel.all_reduce import write_all_reduce
 from jaxnet.kernel.blocks import write_multiply
 from jaxnet.kernel.code import Code
-from jaxnet.kernel.exchange import write_exchange
 from jaxnet.kernel.threads import write_contract, write_count_threads
 from jaxnet.kernel.vectors import AVX2, AVX512, Registers, Vectors
 
-_HANDLERS = "contract", "exchange", "count_threads"
+_HANDLERS = "contract", "all_reduce", "count_threads"
 _lock = threading.Lock()
 
 
@@ -38,18 +38,20 @@ def host_registers() -> Registers | None:
     import llvmlite.binding as llvm
 
     offered = llvm.get_host_cpu_features()
-    return next((kind for kind in (AVX512, AVX2) if all(offered[name] for name in kind.features)), None)
+    return next(
+        (registers for registers in (AVX512, AVX2) if all(offered[name] for name in registers.features)), None
+    )
 
 
 @functools.cache
 def warm_up() -> None:
-    """Start compiling in the background, where another core is idle while JAX traces."""
+    """Start compiling the kernel on a background thread, so that it overlaps with JAX's tracing."""
     if threading.main_thread().is_alive():  # Python starts no threads while it shuts down
         threading.Thread(target=lambda: host_registers() and target("contract"), name="jaxnet-kernel").start()
 
 
 def target(handler: str) -> str:
-    """The name by which XLA calls a handler."""
+    """The name of a handler's FFI target. The first call compiles the kernel."""
     registers = host_registers()
     assert registers is not None
     with _lock:
@@ -63,14 +65,14 @@ def _name(handler: str, registers: Registers) -> str:
 
 @functools.cache
 def engine_for(registers: Registers) -> Any:
-    """The owner of the machine code, which the cache keeps alive."""
+    """Compile and register the kernel. The JIT engine owns the machine code, so the cache keeps it alive."""
     import llvmlite.binding as llvm
 
     code = Code()
     write_multiply(code, registers)
     write_contract(code)
     write_count_threads(code)
-    write_exchange(code, Vectors(code, registers.lanes))
+    write_all_reduce(code, Vectors(code, registers.lanes))
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
@@ -79,7 +81,7 @@ def engine_for(registers: Registers) -> Any:
     machine = llvm.Target.from_default_triple().create_target_machine("generic", features, opt=1, jit=True)
     module = llvm.parse_assembly(str(code), llvm.create_context())
     passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()  # variables become registers
+    passes.add_sroa_pass()  # promotes each `Variable` from the stack to a register
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))

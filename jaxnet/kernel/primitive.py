@@ -1,4 +1,4 @@
-"""The kernel as an operation of JAX's: its derivatives, its rule for `vmap`, and the choice to use it."""
+"""The kernel as a JAX primitive, with its rules for differentiation, `vmap` and lowering."""
 
 import functools
 from typing import Any
@@ -11,19 +11,19 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
 from jaxnet.kernel import library
+from jaxnet.kernel.calls import KernelCall, kernel_call
 from jaxnet.kernel.forms import UNFINISHED, Finish, Form, Mapped, operands
-from jaxnet.kernel.tasks import Task, task_of
 
 contract_p = Primitive("jaxnet_contract")
 
 
 def contract(form: Form, result: int, first: Array, second: Array, finish: Finish = UNFINISHED) -> Array:
-    """One of a form's arrays from the other two."""
+    """Compute the form's array at index `result` from the other two, and apply the epilogue `finish`."""
     arrays = first, second, *finish.vectors
-    kinds = [jax.typeof(array) for array in arrays]
-    # Arrays on a mesh of devices have types that only JAX's own operations can follow.
-    suits = all(kind.dtype == jnp.float32 and kind.size and kind.sharding.mesh.empty for kind in kinds)
-    if suits and library.is_enabled():
+    avals = [jax.typeof(array) for array in arrays]
+    # The primitive has no sharding rule, so arrays on a mesh of devices are left to JAX's own operations.
+    supported = all(aval.dtype == jnp.float32 and aval.size and aval.sharding.mesh.empty for aval in avals)
+    if supported and library.is_enabled():
         if not form.is_small:
             library.warm_up()
         return contract_p.bind(*arrays, form=form, result=result, rectify=finish.rectify)
@@ -31,7 +31,7 @@ def contract(form: Form, result: int, first: Array, second: Array, finish: Finis
 
 
 def is_debugging() -> bool:
-    """Whether JAX is set to run operations one by one, or to look at every result."""
+    """Whether JAX is set to run operations one by one, or to check every result for NaN or infinity."""
     return any(getattr(jax.config, f"jax_{name}") for name in ("disable_jit", "debug_nans", "debug_infs"))
 
 
@@ -51,13 +51,13 @@ def _compiled(*arrays: Array, **settings: Any) -> Array:
 
 @contract_p.def_impl
 def _eagerly(*arrays: Array, **settings: Any) -> Array:
-    if is_debugging():  # JAX would look for a NaN's origin by calling this again
+    if is_debugging():  # JAX reruns a jitted function eagerly to find a NaN, which would recurse
         return _plain(*arrays, **settings)
     return _compiled(*arrays, **settings)
 
 
 def _jvp(arrays: Any, tangents: Any, *, form: Form, result: int, rectify: bool) -> tuple[Array, Array]:
-    """The product rule. The finish is left to JAX, so derivatives hold only the kernel's linear part."""
+    """The product rule. JAX differentiates the epilogue, so that tangents pass only through linear calls."""
     (first, second, *vectors), (dfirst, dsecond, *dvectors) = arrays, tangents
     y, pairs = contract(form, result, first, second), [(dfirst, second), (first, dsecond)]
     terms = [contract(form, result, *pair) for pair in pairs if ad.Zero not in map(type, pair)]
@@ -67,19 +67,22 @@ def _jvp(arrays: Any, tangents: Any, *, form: Form, result: int, rectify: bool) 
 
 
 def _transpose(cotangent: Any, *arrays: Any, form: Form, result: int, rectify: bool) -> list[Any]:
-    """The gradient of the unknown factor is the same form with that factor as its result."""
-    cotangent, places = ad.instantiate_zeros(cotangent), operands(result)
+    """The cotangent of an operand is the same form, with that operand as its result."""
+    cotangent, positions = ad.instantiate_zeros(cotangent), operands(result)
     gradients: list[Any] = [None] * len(arrays)
     for index, array in enumerate(arrays):
         if ad.is_undefined_primal(array) and index < 2:
-            known = {result: cotangent, places[1 - index]: arrays[1 - index]}
-            gradients[index] = contract(form, places[index], *(known[place] for place in sorted(known)))
+            known = {result: cotangent, positions[1 - index]: arrays[1 - index]}
+            gradients[index] = contract(
+                form, positions[index], *(known[position] for position in sorted(known))
+            )
         elif ad.is_undefined_primal(array):  # a bias, under `jax.linear_transpose`
             gradients[index] = cotangent.reshape(-1, array.aval.size).sum(0)
     return gradients
 
 
 def _vmap(arrays: Any, axes: Any, *, form: Form, result: int, rectify: bool) -> tuple[Array, int]:
+    """Add the mapped axis to the form. An epilogue is split off, since its vectors may be mapped too."""
     if len(arrays) > 2 or rectify:
 
         def unfused(first: Array, second: Array, *vectors: Array) -> Array:
@@ -95,22 +98,22 @@ def _vmap(arrays: Any, axes: Any, *, form: Form, result: int, rectify: bool) -> 
 
 def _lower(ctx: Any, *values: Any, form: Form, result: int, rectify: bool) -> Any:
     function = functools.partial(_plain, form=form, result=result, rectify=rectify)
-    if task := _task_for(ctx, form, result):
-        function = functools.partial(task.run, rectify=rectify)
+    if call := _choose_kernel_call(ctx, form, result):
+        function = functools.partial(call.run, rectify=rectify)
     return mlir.lower_fun(function, multiple_results=False)(ctx, *values)
 
 
-def _task_for(ctx: Any, form: Form, result: int) -> Task | None:
-    """The choice between the kernel and plain XLA, made when it is known what a program is compiled for."""
+def _choose_kernel_call(ctx: Any, form: Form, result: int) -> KernelCall | None:
+    """The kernel's call, or None for plain XLA. Only at lowering are the platform and the devices known."""
     module = ctx.module_context
-    here = tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export
+    for_cpu = tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export
     one_device = getattr(module.axis_context, "num_devices", None) == 1
-    if not (here and one_device and ctx.avals_out[0].dtype == jnp.float32):
+    if not (for_cpu and one_device and ctx.avals_out[0].dtype == jnp.float32):
         return None
     if form.is_small or (registers := library.host_registers()) is None:
         return None
-    task = task_of(form, result, registers)
-    return None if form.plain_is_fast and (task.has_vector or task.streams) else task
+    call = kernel_call(form, result, registers)
+    return None if form.xla_is_fast and (call.has_vector or call.is_memory_bound) else call
 
 
 ad.primitive_jvps[contract_p] = _jvp

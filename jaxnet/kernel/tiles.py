@@ -1,6 +1,6 @@
-"""The innermost loops: a tile of sums in registers, and copying `b` into the order in which tiles read it.
+"""The innermost loops: microkernels, which keep a tile of sums in registers, and the packing of `b`.
 
-They know nothing of axes. They are given tables of offsets, so one piece of machine code serves every shape.
+They know nothing of axes. They read tables of offsets, so the same machine code serves every shape.
 """
 
 from typing import NamedTuple
@@ -9,17 +9,19 @@ from jaxnet.kernel.code import FLOAT, FLOATS, INT, INTS, Code, Value, Variable
 from jaxnet.kernel.vectors import Vectors
 
 
-def tile_name(rows: int, vectors: int) -> str:
-    return f"tile_{rows}_{vectors}"
+def microkernel_name(rows: int, vectors: int) -> str:
+    return f"microkernel_{rows}_{vectors}"
 
 
 class Block(NamedTuple):
-    """What all tiles of a block are given: c = max(floor, (a b + earlier) * scale + bias).
+    """The arguments that all microkernels of a block get: c = max(lower_bound, (a b + c) * scale + bias).
 
     Attributes:
-        depth_table: pairs of offsets in `a` and `b`, one for each of `depth` terms.
+        depth_table: pairs of offsets in `a` and `b`, one for each of the sum's `depth` terms.
         b_step: the distance in `b` from one vector of columns to the next.
-        adds: 1 if `c` holds the earlier sums, and 0 if there are none.
+        columns: how many columns are left in the block, from this tile's first on.
+        accumulates: 1 to add to the partial sums in `c`, and 0 to overwrite `c`.
+        lower_bound: zero for a ReLU, and otherwise minus infinity.
     """
 
     a: Value
@@ -31,58 +33,66 @@ class Block(NamedTuple):
     depth: Value
     b_step: Value
     columns: Value
-    adds: Value
-    floor: Value
+    accumulates: Value
+    lower_bound: Value
 
 
-BLOCK_KINDS = *[FLOATS] * 5, INTS, *[INT] * 4, FLOAT
+BLOCK_TYPES = *[FLOATS] * 5, INTS, *[INT] * 4, FLOAT
 
 
-def write_tile(code: Code, simd: Vectors, rows: int, vectors: int, ragged: bool) -> None:
-    """A block's first columns for some rows, whose offsets in `a` and `c` are the pairs in `row_table`.
+def write_microkernel(code: Code, simd: Vectors, rows: int, vectors: int, masked: bool) -> None:
+    """Define the microkernel for a tile that is `rows` high and `vectors` SIMD vectors wide.
+
+    Its first argument is a table with each row's offsets in `a` and `c`. The others are a `Block`.
 
     Args:
-        ragged: whether `b` may end with its last column. Otherwise it must hold whole vectors.
+        masked: whether to mask the load of the last vector of `b`. If not, `b` must hold whole vectors.
     """
-    with code.function(tile_name(rows, vectors), INTS, *BLOCK_KINDS) as (row_table, *given):
+    with code.function(microkernel_name(rows, vectors), INTS, *BLOCK_TYPES) as (row_table, *given):
         block = Block(*given)
         a_rows = [block.a + row_table[2 * row] for row in range(rows)]
         b_strips = [block.b + block.b_step * vector for vector in range(vectors)]
         sums = [[Variable(simd.zero) for _ in b_strips] for _ in a_rows]
         rest = block.columns - (vectors - 1) * simd.lanes
-        counts = [None] * (vectors - 1) + [rest if ragged else None]
+        counts = [None] * (vectors - 1) + [rest if masked else None]
 
         for k in code.range(0, block.depth * 2, 2):
             in_a, in_b = block.depth_table[k], (block.depth_table + k)[1]
             factors = [simd.load(strip + in_b, count) for strip, count in zip(b_strips, counts, strict=True)]
             for a_row, totals in zip(a_rows, sums, strict=True):
-                number = simd.repeated(a_row[in_a])
+                number = simd.broadcast(a_row[in_a])
                 for factor, total in zip(factors, totals, strict=True):
                     total.value = simd.multiply_add(number, factor, total.value)
 
-        floor, c_rows = simd.repeated(block.floor), [block.c + row_table[2 * row + 1] for row in range(rows)]
+        lower_bound = simd.broadcast(block.lower_bound)
+        c_rows = [block.c + row_table[2 * row + 1] for row in range(rows)]
 
-        def finish(vector: int, count: Value | None) -> None:
+        def epilogue(vector: int, count: Value | None) -> None:
             at, totals = vector * simd.lanes, [row[vector] for row in sums]
-            with code.when(block.adds > 0):  # all loads come before the stores, as rows may be repeated
+            # A tile may hold the same row twice, so all loads of `c` must come before the stores.
+            with code.when(block.accumulates > 0):
                 for total, c_row in zip(totals, c_rows, strict=True):
                     total.value += simd.load(c_row + at, count)
             scale, bias = simd.load(block.scale + at, count), simd.load(block.bias + at, count)
             for total, c_row in zip(totals, c_rows, strict=True):
                 simd.store(
-                    simd.at_least(simd.multiply_add(total.value, scale, bias), floor), c_row + at, count
+                    simd.maximum(simd.multiply_add(total.value, scale, bias), lower_bound), c_row + at, count
                 )
 
         for vector in range(vectors - 1):
-            finish(vector, None)
+            epilogue(vector, None)
         with code.when(block.columns >= vectors * simd.lanes):  # a masked store is slow with AVX2
-            finish(vectors - 1, None)
+            epilogue(vectors - 1, None)
             code.returns()
-        finish(vectors - 1, rest)
+        epilogue(vectors - 1, rest)
 
 
 def write_packing(code: Code, simd: Vectors) -> None:
-    """Copy a block of `b` into strips that are one vector wide, with zeros after the last column."""
+    """Define `pack`, which copies a block of `b` into the order in which microkernels read it.
+
+    That is a series of strips, each one vector wide and contiguous along the depth. The last strip is padded
+    to a whole vector.
+    """
     lanes = simd.lanes
     with code.function("pack", FLOATS, INTS, INT, INT, INT, FLOATS, INT) as arguments:
         b, depth_table, depth, columns, stride, strips, strip_size = arguments
@@ -99,13 +109,14 @@ def write_packing(code: Code, simd: Vectors) -> None:
                     simd.store(rest, target + whole * strip_size)
             code.returns()
 
-        # The columns lie apart. So squares are read along the depth, while that is contiguous, and turned.
+        # The columns are not contiguous. So load vectors along the depth, as far as that is contiguous, from
+        # `lanes` columns at a time, and transpose them in registers.
         k = Variable(code.value(0))
         with code.repeat_while(lambda: k.value < depth):
             first, run = offsets[k.value * 2], Variable(code.value(1))
-            most = code.min(depth - k.value, lanes)
+            max_run = code.min(depth - k.value, lanes)
             with code.repeat_while(
-                lambda: (run.value < most) & offsets[(k.value + run.value) * 2].equals(first + run.value)
+                lambda: (run.value < max_run) & offsets[(k.value + run.value) * 2].equals(first + run.value)
             ):
                 run.value += 1
             length = run.value

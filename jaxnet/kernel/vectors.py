@@ -1,4 +1,4 @@
-"""The processor's vector registers."""
+"""SIMD: the instruction sets that the kernel supports, and their operations on vectors."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -7,15 +7,15 @@ from jaxnet.kernel.code import Code, Value
 
 
 class Registers(NamedTuple):
-    """What an instruction set has room for.
+    """An instruction set's vector registers, and the sizes of tiles and blocks that suit them.
 
     Attributes:
-        features: what the processor must offer, in LLVM's names.
+        features: the CPU features that it needs, by LLVM's names.
         lanes: the floats in one vector.
-        tile_rows, tile_vectors: the largest tile of sums that stays in registers, beside its factors.
-        block_floats: how much of the second factor is worked on at a time: a quarter of the second-level
-            cache that processors with these instructions have.
-        masks_are_free: whether loading part of a vector costs no more than loading all of it.
+        tile_rows, tile_vectors: the largest tile of sums that fits in registers, beside its operands.
+        block_floats: the size of a packed block of `b`: a quarter of the L2 cache that processors with
+            these instructions have.
+        masks_are_free: whether a masked load costs no more than a whole one.
     """
 
     features: tuple[str, ...]
@@ -31,41 +31,41 @@ AVX512 = Registers(("avx512f", "avx512vl", "avx512dq", "avx512bw"), 16, 8, 3, 2*
 
 
 class Vectors:
-    """Instructions on vectors of floats. A `count` limits a load or a store to so many lanes."""
+    """Emits instructions on vectors of floats. A `count` masks a load or a store to that many lanes."""
 
     def __init__(self, code: Code, lanes: int) -> None:
-        self.code, self.lanes, self.kind = code, lanes, f"<{lanes} x float>"
-        self.zero = code.value("zeroinitializer", self.kind)
+        self.code, self.lanes, self.ir_type = code, lanes, f"<{lanes} x float>"
+        self.zero = code.value("zeroinitializer", self.ir_type)
 
     def load(self, pointer: Value, count: Value | None = None) -> Value:
         if count is None:
-            return pointer.load(self.kind)
+            return pointer.load(self.ir_type)
         arguments = pointer, self.code.value(4, "i32"), self._mask(count), self.zero
-        return self.code.call(f"llvm.masked.load.v{self.lanes}f32.p0", *arguments, gives=self.kind)
+        return self.code.call(f"llvm.masked.load.v{self.lanes}f32.p0", *arguments, return_type=self.ir_type)
 
     def store(self, vector: Value, pointer: Value, count: Value | None = None) -> None:
         if count is None:
             return pointer.store(vector)
         arguments = vector, pointer, self.code.value(4, "i32"), self._mask(count)
-        self.code.call(f"llvm.masked.store.v{self.lanes}f32.p0", *arguments, gives="void")
+        self.code.call(f"llvm.masked.store.v{self.lanes}f32.p0", *arguments, return_type="void")
 
-    def repeated(self, number: Value) -> Value:
-        kind = f"<{self.lanes} x {number.kind}>"
-        first = self.code.emit(kind, f"insertelement {kind} poison, {number}, i32 0")
+    def broadcast(self, number: Value) -> Value:
+        ir_type = f"<{self.lanes} x {number.ir_type}>"
+        first = self.code.emit(ir_type, f"insertelement {ir_type} poison, {number}, i32 0")
         return self._shuffled(first, first, [0] * self.lanes)
 
     def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
-        """total + a * b. LLVM would reorder its own form of this, and run out of registers."""
+        """total + a * b, in inline assembly. LLVM would reorder its own FMA intrinsic and spill registers."""
         instruction = 'asm sideeffect "vfmadd231ps $2, $1, $0", "=v,v,v,0,~{memory}"'
-        return self.code.emit(self.kind, f"call {self.kind} {instruction}({a}, {b}, {total})")
+        return self.code.emit(self.ir_type, f"call {self.ir_type} {instruction}({a}, {b}, {total})")
 
-    def at_least(self, vector: Value, floor: Value) -> Value:
+    def maximum(self, vector: Value, lower_bound: Value) -> Value:
         """The larger of the two in each lane. NaN stays NaN."""
-        below = self.code.emit(f"<{self.lanes} x i1>", f"fcmp olt {vector}, {floor.name}")
-        return self.code.select(below, floor, vector)
+        below = self.code.emit(f"<{self.lanes} x i1>", f"fcmp olt {vector}, {lower_bound.name}")
+        return self.code.select(below, lower_bound, vector)
 
     def transposed(self, rows: list[Value]) -> list[Value]:
-        """A square of vectors. Dealing both halves into each other log2(lanes) times transposes it."""
+        """Transpose `lanes` vectors, by interleaving the first half with the second log2(lanes) times."""
         half = self.lanes // 2
         orders = [[start + i // 2 + i % 2 * self.lanes for i in range(self.lanes)] for start in (0, half)]
         for _ in range(self.lanes.bit_length() - 1):
@@ -73,10 +73,10 @@ class Vectors:
         return rows
 
     def _shuffled(self, a: Value, b: Value, order: Iterable[int]) -> Value:
-        return self.code.emit(a.kind, f"shufflevector {a}, {b}, {self._constant(order)}")
+        return self.code.emit(a.ir_type, f"shufflevector {a}, {b}, {self._constant(order)}")
 
     def _mask(self, count: Value) -> Value:
-        counts = self.repeated(self.code.emit("i32", f"trunc {self.code.min(count, self.lanes)} to i32"))
+        counts = self.broadcast(self.code.emit("i32", f"trunc {self.code.min(count, self.lanes)} to i32"))
         lanes = self._constant(range(self.lanes))
         return self.code.emit(f"<{self.lanes} x i1>", f"icmp sgt {counts}, {lanes.name}")
 

@@ -135,7 +135,7 @@ class Conv(_Filters):
         (x, mask), w = cache, params["w"]
         lowering = self._lowering(x, w, mask)
         dw = lowering.kernel_gradient(self.windows.aligned(x, mask), dy)
-        return self._with_bias_gradient(dw, dy), self.windows.unaligned(lowering.spread(dy, w), mask)
+        return self._with_bias_gradient(dw, dy), self.windows.unaligned(lowering.input_gradient(dy, w), mask)
 
     def product(self, params: Params, x: Image, ctx: Context, finish: Finish) -> Image:
         """The convolution, with a finish in place of the bias."""
@@ -184,7 +184,7 @@ class ConvTranspose(_Filters):
 
     def forward(self, params: Params, state: State, x: Image, ctx: Context) -> tuple[Image, State, Cache]:
         x, w = masked(self._checked(params, x, ctx.mask), ctx.mask), swapped(params["w"], self.groups)
-        y = lower(self._grid(x), x.shape[0], w, self.groups).spread(x, w)
+        y = lower(self._grid(x), x.shape[0], w, self.groups).input_gradient(x, w)
         return self._biased(params, y), state, (x, ctx.mask)
 
     def backward(self, params: Params, cache: Cache, dy: Image) -> tuple[Params, Image]:

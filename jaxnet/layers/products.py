@@ -1,4 +1,4 @@
-"""The product that every layer uses."""
+"""The matrix product that layers use, which runs on the CPU's kernel where it can."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Shaped
@@ -15,7 +15,7 @@ def einsum(
     b: Shaped[Array, "..."],
     finish: Finish = UNFINISHED,
 ) -> Float[Array, "..."]:
-    """`jnp.einsum`, and then a finish. It sums in at least float32, even for bfloat16 factors."""
+    """`jnp.einsum`, then the epilogue `finish`. It sums in at least float32, even for bfloat16 inputs."""
     a, b = operand(a, b), operand(b, a)
     if a.dtype == b.dtype == jnp.float32 and "." not in subscripts and all(map(on_cpu, a.shape + b.shape)):
         letters = tuple(subscripts.replace("->", ",").split(","))

@@ -1,4 +1,4 @@
-"""The kernel's machine code against NumPy, on arrays that end at a page which may not be touched."""
+"""The kernel's machine code against NumPy, on arrays that lie against guard pages."""
 
 import ctypes
 import functools
@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from jaxnet.kernel import library
+from jaxnet.kernel.calls import kernel_call
 from jaxnet.kernel.forms import Mapped, Product, operands
-from jaxnet.kernel.plan import Axis, Box, Header, plan
-from jaxnet.kernel.tasks import task_of
+from jaxnet.kernel.plan import Axis, Header, LoopNest, plan
 from jaxnet.kernel.vectors import AVX2, AVX512
 from jaxnet.layers.lowering.direct import Convolution
 from jaxnet.layers.windows import Grid
@@ -28,8 +28,8 @@ def registers(request):
     return request.param
 
 
-def fenced(values, at_end):
-    """A copy between two forbidden pages, right against one of them. A stray read or write would crash."""
+def guarded(values, at_end):
+    """A copy between two guard pages, right against one of them, so that a stray access crashes."""
     room = -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
     for start in 0, room + mmap.PAGESIZE:
@@ -41,14 +41,14 @@ def fenced(values, at_end):
     return array
 
 
-def run(registers, boxes, a, b, c, vectors=(), rectify=False, shares=1, at_end=True):
-    words = plan(boxes, (a.size, b.size, c.size), registers, [v.size for v in vectors], rectify)
-    arrays = [fenced(array, at_end) for array in (words, a, b, c, *vectors)]
+def run(registers, loop_nests, a, b, c, vectors=(), rectify=False, shards=1, at_end=True):
+    words = plan(loop_nests, (a.size, b.size, c.size), registers, [v.size for v in vectors], rectify)
+    arrays = [guarded(array, at_end) for array in (words, a, b, c, *vectors)]
     pointers = [array.ctypes.data for array in arrays] + [None] * (2 - len(vectors))
-    kinds = [ctypes.c_void_p] * 6 + [ctypes.c_int64] * 3
-    multiply = ctypes.CFUNCTYPE(None, *kinds)(library.engine_for(registers).get_function_address("multiply"))
-    for part, share in itertools.product(range(Header(*words[:4]).parts), reversed(range(shares))):
-        multiply(*pointers, part, share, shares)
+    types = [ctypes.c_void_p] * 6 + [ctypes.c_int64] * 3
+    multiply = ctypes.CFUNCTYPE(None, *types)(library.engine_for(registers).get_function_address("multiply"))
+    for index, shard in itertools.product(range(Header(*words[:4]).nests), reversed(range(shards))):
+        multiply(*pointers, index, shard, shards)
     return arrays[3].reshape(c.shape).copy()
 
 
@@ -56,7 +56,7 @@ def normal(rng, shape):
     return rng.standard_normal(shape, np.float32)
 
 
-def random_box(rng):
+def random_nest(rng):
     """Axes of every role, with any strides in a and b, and with gaps between the results."""
     sizes = {role: rng.integers(1, 6, rng.integers(3)).tolist() for role in ("batch", "rows", "depth")}
     sizes["rows" if rng.random() < 0.5 else "depth"].append(int(rng.choice([1, 7, 33, 250, 601])))
@@ -70,31 +70,31 @@ def random_box(rng):
             reach *= size if role != "depth" else 1
     spans = np.array([[(size - 1) * stride for stride in strides] for size, strides in axes])
     starts = -np.minimum(spans, 0).sum(0)
-    return Box(tuple(starts.tolist()), tuple(axes), rng.random() < 0.3), np.abs(spans).sum(0) + 1
+    return LoopNest(tuple(starts.tolist()), tuple(axes), rng.random() < 0.3), np.abs(spans).sum(0) + 1
 
 
-def view(array, box, place):
-    """An array along the axes in which it moves, and the numbers of those axes."""
-    own = [(i, axis.size, axis.strides[place]) for i, axis in enumerate(box.axes) if axis.strides[place]]
+def view(array, nest, place):
+    """A strided view of an array along the nest's axes that move in it, and the indices of those axes."""
+    own = [(i, axis.size, axis.strides[place]) for i, axis in enumerate(nest.axes) if axis.strides[place]]
     shape, strides = [size for _, size, _ in own], [stride * array.itemsize for *_, stride in own]
-    return np.lib.stride_tricks.as_strided(array[box.starts[place] :], shape, strides), [i for i, *_ in own]
+    return np.lib.stride_tricks.as_strided(array[nest.starts[place] :], shape, strides), [i for i, *_ in own]
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_sizes_and_strides(registers, seed):
     rng = np.random.default_rng(seed)
-    boxes = (random_box(rng) for _ in itertools.count())
-    small = (found for found in boxes if math.prod(axis.size for axis in found[0].axes) < 2e6)
-    for box, sizes in itertools.islice(small, 100):
+    loop_nests = (random_nest(rng) for _ in itertools.count())
+    small = (found for found in loop_nests if math.prod(axis.size for axis in found[0].axes) < 2e6)
+    for nest, sizes in itertools.islice(small, 100):
         a, b, c = (normal(rng, size) for size in sizes)
         expected = np.float64(c)
-        results, letters = view(expected, box, 2)
-        sums = np.einsum(*view(np.float64(a), box, 0), *view(np.float64(b), box, 1), letters)
-        results[...] = sums + results * box.adds
-        actual = run(registers, [box], a, b, c)
-        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-3, err_msg=str(box))
-        shared = run(registers, [box], a, b, c, shares=int(rng.integers(2, 9)), at_end=False)
-        np.testing.assert_array_equal(shared, actual, err_msg=str(box))
+        results, letters = view(expected, nest, 2)
+        sums = np.einsum(*view(np.float64(a), nest, 0), *view(np.float64(b), nest, 1), letters)
+        results[...] = sums + results * nest.accumulates
+        actual = run(registers, [nest], a, b, c)
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-3, err_msg=str(nest))
+        shared = run(registers, [nest], a, b, c, shards=int(rng.integers(2, 9)), at_end=False)
+        np.testing.assert_array_equal(shared, actual, err_msg=str(nest))
 
 
 @pytest.mark.parametrize(
@@ -104,9 +104,9 @@ def test_scale_bias_and_relu_come_after_the_whole_sum(registers, rows, depth, co
     rng = np.random.default_rng(0)
     a, b, bias, scale = (normal(rng, shape) for shape in [(rows, depth), (depth, columns), columns, columns])
     a[1, 0] = np.nan
-    boxes = Product(("mk", "kn", "mn"), (("m", rows), ("k", depth), ("n", columns))).boxes(2)
-    given, sums = (registers, boxes, a, b, np.ones((rows, columns), np.float32)), np.float64(a) @ b
-    np.testing.assert_allclose(run(*given, [bias], shares=3), sums + bias, atol=1e-3)
+    loop_nests = Product(("mk", "kn", "mn"), (("m", rows), ("k", depth), ("n", columns))).loop_nests(2)
+    given, sums = (registers, loop_nests, a, b, np.ones((rows, columns), np.float32)), np.float64(a) @ b
+    np.testing.assert_allclose(run(*given, [bias], shards=3), sums + bias, atol=1e-3)
     np.testing.assert_allclose(
         run(*given, [bias, scale], True), np.maximum(sums * scale + bias, 0), atol=1e-3
     )
@@ -123,7 +123,7 @@ def random_convolution(rng):
 
 
 def by_definition(form, arrays, result):
-    """Visits every output position and every tap."""
+    """The convolution in NumPy, by a loop over every output position and every tap."""
     arrays = [np.zeros(a.shape) if place == result else np.float64(a) for place, a in enumerate(arrays)]
     x, w, y = (array.reshape(*array.shape[:-1], form.groups, -1) for array in arrays)
     grid, letters = form.grid, ["ngi", "igo", "ngo"]
@@ -131,15 +131,15 @@ def by_definition(form, arrays, result):
     for output, tap in itertools.product(np.ndindex(grid.outputs), np.ndindex(grid.window)):
         read = np.multiply(output, grid.stride) + np.multiply(tap, grid.dilation) - np.array(grid.pads)[:, 0]
         if (read >= 0).all() and (read < grid.inputs).all():
-            parts = [x[:, *read], w[tap], y[:, *output]]
-            parts[result] += np.einsum(subscripts, *(parts[place] for place in operands(result)))
+            nests = [x[:, *read], w[tap], y[:, *output]]
+            nests[result] += np.einsum(subscripts, *(nests[place] for place in operands(result)))
     return arrays[result]
 
 
 def by_kernel(registers, form, arrays, result):
-    task = task_of(form, result, registers)
-    factors = [arrays[place] for place in operands(result)][:: -1 if task.swapped else 1]
-    return run(registers, task.boxes, *factors, np.full(task.shape, np.nan, np.float32), shares=2)
+    call = kernel_call(form, result, registers)
+    factors = [arrays[place] for place in operands(result)][:: -1 if call.swapped else 1]
+    return run(registers, call.loop_nests, *factors, np.full(call.shape, np.nan, np.float32), shards=2)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -168,16 +168,16 @@ PRODUCT = Axis(4, (3, 0, 5)), Axis(3, (1, 5, 0)), Axis(5, (0, 1, 1))
 
 
 @pytest.mark.parametrize(
-    ("box", "sizes", "vectors", "message"),
+    ("nest", "sizes", "vectors", "message"),
     [
-        (Box((0, 0, 0), PRODUCT), (11, 15, 20), (), "0 to 11 do not fit an array of 11"),
-        (Box((0, 1, 0), PRODUCT), (12, 15, 20), (), "1 to 15 do not fit"),
-        (Box((0, 0, -1), PRODUCT), (12, 15, 20), (), "-1 to 18 do not fit"),
-        (Box((1, 0, 0), (Axis(3, (-1, 1, 0)),)), (3, 3, 1), (), "-1 to 1 do not fit"),
-        (Box((0, 0, 0), (Axis(4, (3, 0, 4)), *PRODUCT[1:])), (12, 15, 20), (), "each result once"),
-        (Box((0, 0, 0), PRODUCT), (12, 15, 20), (5, 4), "do not fit 5 columns"),
+        (LoopNest((0, 0, 0), PRODUCT), (11, 15, 20), (), "0 to 11 do not fit an array of 11"),
+        (LoopNest((0, 1, 0), PRODUCT), (12, 15, 20), (), "1 to 15 do not fit"),
+        (LoopNest((0, 0, -1), PRODUCT), (12, 15, 20), (), "-1 to 18 do not fit"),
+        (LoopNest((1, 0, 0), (Axis(3, (-1, 1, 0)),)), (3, 3, 1), (), "-1 to 1 do not fit"),
+        (LoopNest((0, 0, 0), (Axis(4, (3, 0, 4)), *PRODUCT[1:])), (12, 15, 20), (), "each result once"),
+        (LoopNest((0, 0, 0), PRODUCT), (12, 15, 20), (5, 4), "do not fit 5 columns"),
     ],
 )
-def test_an_unsafe_plan_is_refused(box, sizes, vectors, message):
+def test_an_unsafe_plan_is_refused(nest, sizes, vectors, message):
     with pytest.raises(ValueError, match=message):
-        plan([box], sizes, AVX2, vectors)
+        plan([nest], sizes, AVX2, vectors)

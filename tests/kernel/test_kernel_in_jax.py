@@ -140,7 +140,7 @@ def test_several_devices():
 
 def test_threads_change_no_bit():
     x, step = np.tile(X, (200, 1, 1, 1)), jax.jit(gradient(ours))
-    with threads.side_by_side(1000):
+    with threads.sharing_cores(1000):
         alone = jax.device_get(step(PARAMS, x))
     with ThreadPoolExecutor(4) as pool:
         for result in pool.map(lambda _: jax.device_get(step(PARAMS, x)), range(12)):
@@ -178,7 +178,7 @@ def with_statistics(net, x):
 
 @jn.graph
 def tangled(x):
-    """Chains that may be folded, beside values that have a second reader and so may not."""
+    """Chains that can be folded into an epilogue, beside values that cannot, as they have a second reader."""
     conv, norm = jn.shared(jn.Conv(7, (3, 3), bias=False)), jn.shared(jn.BatchNorm())
     seen_twice = conv(jn.ReLU()(norm(conv(x))))
     x = jn.BatchNorm()(jn.ReLU()(jn.Conv(7, (1, 1))(norm(seen_twice) + seen_twice)))

@@ -1,7 +1,10 @@
-"""A convolution and its two gradients, in the form that the device runs fastest.
+"""A convolution and its two gradients, by the method that is fastest on the device.
 
-On the CPU, XLA's own convolution is seldom faster than matrix products, and inside a loop its derivative is
-many times slower. So there it is not used at all: where the kernel cannot run, `patches` stands in for it.
+Accelerators use XLA's own convolution (`native`). On the CPU that is seldom faster than matrix products, and
+inside a loop its derivative is many times slower. So the CPU uses its kernel (`direct`), or im2col
+(`patches`) where the kernel cannot run, or elementwise products for small depthwise windows (`depthwise`).
+
+A tap is one position in the window. `Kernel` and `kernel_gradient` refer to the convolution's weights.
 """
 
 import math
@@ -22,7 +25,12 @@ from jaxnet.runtime.device import on_cpu
 
 
 class Lowering(NamedTuple):
-    """One convolution. The choice of method depends on shapes alone, so that results repeat."""
+    """One convolution's sizes. They alone choose the method, never timing, so that results are reproducible.
+
+    Attributes:
+        rows: the batch size.
+        inputs, outputs: the channels of one group.
+    """
 
     grid: Grid
     rows: int
@@ -31,7 +39,7 @@ class Lowering(NamedTuple):
     outputs: int
 
     def convolve(self, x: Image, w: Kernel, finish: Finish = UNFINISHED) -> Image:
-        """The output."""
+        """The output, after the epilogue `finish`."""
         if method := self._method:
             return finish(method.convolve(x, w, self.grid, self.groups))
         return contract(Convolution(*self), Y, *_widened(x, w), finish)
@@ -42,18 +50,18 @@ class Lowering(NamedTuple):
             return method.kernel_gradient(x, dy, self.grid, self.groups)
         return contract(Convolution(*self), W, *_widened(x, dy))
 
-    def spread(self, dy: Image, w: Kernel) -> Image:
-        """The gradient of `x`: each output's gradient, weighted by the kernel and spread over its window."""
+    def input_gradient(self, dy: Image, w: Kernel) -> Image:
+        """The gradient of `x`, which is the transposed convolution of `dy`."""
         if method := self._method:
-            return method.spread(dy, w, self.grid, self.groups)
+            return method.input_gradient(dy, w, self.grid, self.groups)
         return contract(Convolution(*self), X, *_widened(w, dy))
 
     @property
     def _method(self) -> ModuleType | None:
-        """The module that serves in place of the kernel, if any does."""
+        """The module that computes this convolution, or None for the CPU's kernel."""
         if not on_cpu(self.rows):
             return native
-        few_taps = math.prod(self.grid.window) <= depthwise.MOST_TAPS
+        few_taps = math.prod(self.grid.window) <= depthwise.MAX_TAPS
         return depthwise if self.inputs == 1 and self.groups > 1 and few_taps else None
 
 
@@ -62,6 +70,6 @@ def lower(grid: Grid, rows: int, w: Kernel, groups: int) -> Lowering:
 
 
 def _widened(a: Array, b: Array) -> tuple[Array, Array]:
-    """Factors of one type. Products of bfloat16 numbers are exact in float32, where the kernel is faster."""
+    """Cast both to one float type. Products of bfloat16 are exact in float32, where the kernel is faster."""
     dtype = jnp.promote_types(float_type(a), float_type(b))
     return operand(a, b).astype(dtype), operand(b, a).astype(dtype)

@@ -1,4 +1,4 @@
-"""A convolution in which each feature sees one channel: a weighted sum of taps, with no matrix product."""
+"""A depthwise convolution, where each output channel reads one input channel: a weighted sum of taps."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -6,7 +6,7 @@ from jax import lax
 from jaxnet.core.arrays import float_type, sum_leading, trailing
 from jaxnet.layers.windows import Grid, Image, Kernel
 
-MOST_TAPS = 49  # each is compiled by itself
+MAX_TAPS = 49  # the loop over taps is unrolled, so compile time grows with their number
 
 
 def convolve(x: Image, w: Kernel, grid: Grid, groups: int) -> Image:
@@ -20,7 +20,7 @@ def kernel_gradient(x: Image, dy: Image, grid: Grid, groups: int) -> Kernel:
     return dw.reshape(*grid.window, 1, -1)
 
 
-def spread(dy: Image, w: Kernel, grid: Grid, groups: int) -> Image:
+def input_gradient(dy: Image, w: Kernel, grid: Grid, groups: int) -> Image:
     dx = grid.overlay(
         [dy.astype(float_type(dy)) * trailing(weights, dy) for weights in lax.collapse(w, 0, -1)]
     )
@@ -28,4 +28,5 @@ def spread(dy: Image, w: Kernel, grid: Grid, groups: int) -> Image:
 
 
 def _taps(x: Image, grid: Grid, copies: int) -> list[Image]:
+    """The input as each tap sees it, with every channel repeated for each output channel that reads it."""
     return grid.taps(jnp.repeat(x.astype(float_type(x)), copies, -1))

@@ -1,7 +1,8 @@
-"""A convolution for the CPU's kernel, which reads the windows where they lie and never visits padding.
+"""Direct convolution on the CPU's kernel, which reads windows in place, with no im2col copy and no padding.
 
-Along each axis, neighbouring positions that have the same taps inside the array form a run. One run from each
-axis makes a box: nine for a 3 by 3 window, of which the middle one does most of the work.
+Near an edge, some of a window's taps fall on padding. Along each axis, neighbouring positions for which the
+same taps fall inside the array form a run. Each combination of one run from every axis is a loop nest. A
+padded 3 by 3 window gives nine: four corners, four edges, and the interior, which does most of the work.
 """
 
 import itertools
@@ -13,13 +14,16 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxnet.kernel.forms import Form, Shape, strides_of
-from jaxnet.kernel.plan import Axis, Box
+from jaxnet.kernel.plan import Axis, LoopNest
 from jaxnet.layers.lowering.patches import W, X, solve
 from jaxnet.layers.windows import Grid
 
 
 class _Run(NamedTuple):
-    """Where it starts, and its axes of positions and of taps, all in steps along one axis of x, w and y."""
+    """Positions along one spatial axis that use the same taps, as a loop over each.
+
+    Starts and strides are given for x, w and y, and count steps along that axis.
+    """
 
     starts: tuple[int, int, int]
     positions: Axis
@@ -49,7 +53,7 @@ class Convolution(Form):
     def plain(self, result: int, first: Array, second: Array) -> Array:
         return solve(self.grid, self.groups, result, first, second)
 
-    def boxes(self, result: int) -> list[Box]:
+    def loop_nests(self, result: int) -> list[LoopNest]:
         x, w, y = map(strides_of, self.shapes)
         common = (
             Axis(self.rows, (x[0], 0, y[0])),
@@ -57,46 +61,50 @@ class Convolution(Form):
             Axis(self.inputs, (1, w[-2], 0)),
             Axis(self.outputs, (0, 1, 1)),
         )
-        units = np.array([x[1:-1], w[:-2], y[1:-1]]).T  # of a step along each axis of positions
+        units = np.array([x[1:-1], w[:-2], y[1:-1]]).T  # each spatial axis's strides in x, w and y
         runs_on = _input_runs if result == X else _output_runs
-        boxes = []
+        loop_nests = []
         for runs in itertools.product(*(runs_on(self.grid, axis) for axis in range(len(units)))):
             starts = (units * [run.starts for run in runs]).sum(0)
             pairs = zip(runs, units, strict=True)
             axes = (
                 Axis(size, tuple((unit * steps).tolist())) for run, unit in pairs for size, steps in run[1:]
             )
-            boxes.append(Box(tuple(starts.tolist()), (*common, *axes), adds=result == W))
-        if result == W:  # every run adds to the taps that it has, so an empty sum clears them first
+            loop_nests.append(LoopNest(tuple(starts.tolist()), (*common, *axes), accumulates=result == W))
+        if result == W:  # the nests accumulate into w, so a nest with an empty sum zeroes it first
             size = math.prod(self.shapes[W])
-            boxes.insert(0, Box((0, 0, 0), (Axis(size, (0, 1, 1)), Axis(0, (1, 0, 1)))))
-        return boxes
+            loop_nests.insert(0, LoopNest((0, 0, 0), (Axis(size, (0, 1, 1)), Axis(0, (1, 0, 1)))))
+        return loop_nests
 
 
 def _output_runs(grid: Grid, axis: int) -> list[_Run]:
+    """The runs of output positions along an axis, for computing y or the gradient of w."""
     stride, dilation, before = grid.stride[axis], grid.dilation[axis], grid.pads[axis][0]
-    corners, reaches = (
-        np.arange(grid.outputs[axis]) * stride - before,
-        np.arange(grid.window[axis]) * dilation,
-    )
+    corners = np.arange(grid.outputs[axis]) * stride - before
+    reaches = np.arange(grid.window[axis]) * dilation
     return [
         _Run(
             (int(corners[first]) + tap * dilation, tap, first),
             Axis(count, (stride, 0, 1)),
             Axis(taps, (dilation, 1, 0)),
         )
-        for first, count, tap, taps in _alike(reaches, -corners, grid.inputs[axis] - 1 - corners)
+        for first, count, tap, taps in _runs_with_same_taps(
+            reaches, -corners, grid.inputs[axis] - 1 - corners
+        )
     ]
 
 
 def _input_runs(grid: Grid, axis: int) -> list[_Run]:
-    """With a stride, only inputs a whole stride apart meet the same taps."""
+    """The runs of input positions along an axis, for computing the gradient of x.
+
+    Only inputs that are a whole stride apart meet the same taps, so each phase has its own runs.
+    """
     stride, dilation, before = grid.stride[axis], grid.dilation[axis], grid.pads[axis][0]
     shared, all_reaches, runs = math.gcd(stride, dilation), np.arange(grid.window[axis]) * dilation, []
     for phase in range(min(stride, grid.inputs[axis])):
         padded = np.arange(phase, grid.inputs[axis], stride) + before
         reaches = all_reaches[(phase + before - all_reaches) % stride == 0]
-        for first, count, skipped, taps in _alike(
+        for first, count, skipped, taps in _runs_with_same_taps(
             reaches, padded - (grid.outputs[axis] - 1) * stride, padded
         ):
             place, reach = int(padded[first]), int(reaches[skipped]) if taps else 0
@@ -105,13 +113,19 @@ def _input_runs(grid: Grid, axis: int) -> list[_Run]:
     return runs
 
 
-def _alike(reaches: np.ndarray, least: np.ndarray, most: np.ndarray) -> list[tuple[int, int, int, int]]:
-    """Runs of positions for which the same taps reach from `least` to `most` into the window.
+def _runs_with_same_taps(
+    reaches: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> list[tuple[int, int, int, int]]:
+    """Group neighbouring positions that have the same valid taps.
+
+    Args:
+        reaches: each tap's offset in the window, in ascending order.
+        low, high: for each position, the smallest and the largest offset that is valid.
 
     Returns:
         Each run's first position and length, and its first tap and number of taps.
     """
-    starts, ends = np.searchsorted(reaches, least), np.searchsorted(reaches, most, "right")
+    starts, ends = np.searchsorted(reaches, low), np.searchsorted(reaches, high, "right")
     firsts = np.flatnonzero(np.diff(starts, prepend=-1) | np.diff(ends, prepend=-1))
     found = firsts, np.diff(firsts, append=len(starts)), starts[firsts], (ends - starts)[firsts]
     return [*zip(*(column.tolist() for column in found), strict=True)]

@@ -14,7 +14,7 @@ def convolve(x: Image, w: Kernel, grid: Grid, groups: int) -> Image:
 
 
 def kernel_gradient(x: Image, dy: Image, grid: Grid, groups: int) -> Kernel:
-    """`dy` slides over `x`, with rows in the role of channels, and stride and dilation in each other's."""
+    """Convolve `x` with `dy`, swapping the batch with the channels and the stride with the dilation."""
     axes = zip(grid.inputs, grid.outputs, grid.stride, grid.reach, grid.pads, strict=True)
     pads = [(before, (m - 1) * s + reach - n - before) for n, m, s, reach, (before, _) in axes]
     x, dy = jnp.swapaxes(x, 0, -1), jnp.moveaxis(dy, 0, -2)
@@ -22,8 +22,8 @@ def kernel_gradient(x: Image, dy: Image, grid: Grid, groups: int) -> Kernel:
     return jnp.moveaxis(dw, 0, -2)
 
 
-def spread(dy: Image, w: Kernel, grid: Grid, groups: int) -> Image:
-    """The mirrored kernel slides over `dy`, which has gaps where the stride skipped."""
+def input_gradient(dy: Image, w: Kernel, grid: Grid, groups: int) -> Image:
+    """Convolve `dy`, dilated by the stride, with the flipped weights."""
     axes = zip(grid.inputs, grid.outputs, grid.stride, grid.reach, grid.pads, strict=True)
     pads = [(reach - 1 - before, n + before - 1 - (m - 1) * s) for n, m, s, reach, (before, _) in axes]
     w = jnp.flip(swapped(w, groups), range(len(pads)))
@@ -34,7 +34,7 @@ def _convolution(x: Image, w: Kernel, *geometry: Any, **groups: Any) -> Image:
     x, w = operand(x, w), operand(w, x)
     dtype, axes = jnp.result_type(x, w), "DHW"[5 - x.ndim :]
     layouts = f"N{axes}C", f"{axes}IO", f"N{axes}C"
-    # JAX cannot differentiate a convolution whose result is wider than its operands, so it widens afterwards.
+    # JAX cannot differentiate a convolution whose result has a wider type than its operands, so cast after.
     y = lax.conv_general_dilated(
         x.astype(dtype), w.astype(dtype), *geometry, dimension_numbers=layouts, **groups
     )

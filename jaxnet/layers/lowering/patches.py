@@ -1,4 +1,4 @@
-"""A convolution as a dense layer on each window's values, with one such layer for each group."""
+"""Convolution by im2col: each window is copied into a row, and each group is one matrix product."""
 
 import math
 from collections.abc import Callable
@@ -14,27 +14,29 @@ from jaxnet.layers.windows import Grid, Image, Kernel
 X, W, Y = range(3)
 """The input, the weights and the output. Each, or its gradient, follows from the other two."""
 
-_MOST_VALUES = 2**24  # in the patches of the rows that go through together
+_MOST_VALUES = 2**24  # in the patches of one microbatch
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))  # deep networks repeat their convolutions
+@partial(jax.jit, static_argnums=(0, 1, 2))  # so that a repeated convolution is traced once
 def solve(grid: Grid, groups: int, result: int, first: Array, second: Array) -> Array:
-    """One of `X`, `W` and `Y` from the other two, a few rows at a time."""
+    """Compute one of `X`, `W` and `Y` from the other two, in microbatches that bound the patches' memory."""
     rows, channels = (len(second), first.shape[-2] * groups) if result == X else (len(first), first.shape[-1])
     values = rows * math.prod((*grid.outputs, *grid.window, channels))
-    pieces = next((n for n in range(1, rows) if rows % n == 0 and values <= n * _MOST_VALUES), max(rows, 1))
+    microbatches = next(
+        (n for n in range(1, rows) if rows % n == 0 and values <= n * _MOST_VALUES), max(rows, 1)
+    )
 
-    def each(function: Callable[..., Array], *batches: Image) -> Array:
-        if pieces == 1:
+    def map_microbatches(function: Callable[..., Array], *batches: Image) -> Array:
+        if microbatches == 1:
             return function(*batches)[None]
-        parts = [batch.reshape(pieces, -1, *batch.shape[1:]) for batch in batches]
+        parts = [batch.reshape(microbatches, -1, *batch.shape[1:]) for batch in batches]
         return lax.map(lambda part: jax.checkpoint(function)(*part), parts)
 
     if result == W:
-        return each(partial(_kernel_gradient, grid, groups), first, second).sum(0)
+        return map_microbatches(partial(_kernel_gradient, grid, groups), first, second).sum(0)
     if result == X:
-        return lax.collapse(each(partial(_spread, grid, groups, first), second), 0, 2)
-    return lax.collapse(each(partial(_convolve, grid, groups, second), first), 0, 2)
+        return lax.collapse(map_microbatches(partial(_input_gradient, grid, groups, first), second), 0, 2)
+    return lax.collapse(map_microbatches(partial(_convolve, grid, groups, second), first), 0, 2)
 
 
 def _convolve(grid: Grid, groups: int, w: Kernel, x: Image) -> Image:
@@ -46,7 +48,7 @@ def _kernel_gradient(grid: Grid, groups: int, x: Image, dy: Image) -> Kernel:
     return dw.reshape(*grid.window, -1, dy.shape[-1])
 
 
-def _spread(grid: Grid, groups: int, w: Kernel, dy: Image) -> Image:
+def _input_gradient(grid: Grid, groups: int, w: Kernel, dy: Image) -> Image:
     return _by_group(lambda dy, w: grid.overlay_patches(dy @ lax.collapse(w, 0, -1).T), groups, dy, w)
 
 
