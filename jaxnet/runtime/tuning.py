@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from jaxnet.core.layer import Params
-from jaxnet.kernel import team
+from jaxnet.kernel import replicas
 from jaxnet.runtime.cost import Cost
 from jaxnet.runtime.device import on_cpu
 
@@ -29,7 +29,7 @@ def cores(cost: Cost, params: Params, rows: int) -> int:
         return 1
     per_weight = _FLOPS_PER_CACHED_WEIGHT if cost.weights <= _CACHED_WEIGHTS else _FLOPS_PER_WEIGHT
     most = min(_most_pieces(cost, rows, per_weight), _TEAM_WEIGHTS // max(cost.weights, 1))
-    return min(most, team.most_seats()) if most > 1 else 1
+    return min(most, replicas.max_replicas()) if most > 1 else 1
 
 
 def turns(cost: Cost, rows: int) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxnet.core.arrays import spec, with_rows
 from jaxnet.core.config import is_library_code
 from jaxnet.core.paths import Tree
-from jaxnet.kernel import team
+from jaxnet.kernel import replicas
 from jaxnet.runtime.calls import Call
 from jaxnet.runtime.device import on_cpu
 from jaxnet.runtime.programs import Program
@@ -243,13 +243,13 @@ class Trainer:
             self._programs[key] = Program(
                 self.for_members(function), code, one_thread, donate_argnums=donated
             )
-        if function is program.advance and self.cores > 1 and team.can_start():
+        if function is program.advance and self.cores > 1 and replicas.can_start():
             return self._on_all_cores(self._programs[key], *jax.device_put(arrays))
         return self._programs[key](*arrays)
 
     def _on_all_cores(self, advance: Program, carry: Carry, traits: Traits, *rest: Tree) -> Any:
         copies = advance.copies(self.cores, carry, traits._replace(seat=np.int32(0)), *rest)
-        return team.together(
+        return replicas.run_replicas(
             [lambda seat, run=run: run(carry, traits._replace(seat=seat), *rest) for run in copies]
         )
 

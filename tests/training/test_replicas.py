@@ -12,7 +12,7 @@ import pytest
 from helpers import CE, assert_close, assert_same_run
 
 import jaxnet as jn
-from jaxnet.kernel import team
+from jaxnet.kernel import replicas
 from jaxnet.runtime import tuning
 
 RNG = np.random.default_rng(0)
@@ -24,7 +24,7 @@ OPTIONS = {"loss": CE, "optimizer": optax.sgd(0.3, 0.5), "epochs": 3, "batch_siz
 
 @pytest.fixture(autouse=True)
 def several_cores():
-    if team.most_seats() < 2:
+    if replicas.max_replicas() < 2:
         pytest.skip("needs the kernel and two cores")
 
 
@@ -33,11 +33,11 @@ def split(monkeypatch):
     """Fits as if the work were large, and gives the run and whether a team took part."""
 
     def fit(*arguments, turns=1, **options):
-        teams, together = [], team.together
+        teams, together = [], replicas.run_replicas
         with monkeypatch.context() as patch:
             patch.setattr(tuning, "_most_pieces", lambda *_: 3)
             patch.setattr(tuning, "turns", lambda *_: turns)
-            patch.setattr(team, "together", lambda *given: teams.append(given) or together(*given))
+            patch.setattr(replicas, "run_replicas", lambda *given: teams.append(given) or together(*given))
             return jn.fit(*arguments, **OPTIONS | options), bool(teams)
 
     return fit
@@ -91,7 +91,7 @@ def test_a_diverging_run_is_traced_to_its_node(split):
 
 @jax.jit
 def sums(arrays, seat):
-    return team.summed(jax.tree.map(lambda a: a * (seat + 1), arrays), seat)
+    return replicas.all_reduce(jax.tree.map(lambda a: a * (seat + 1), arrays), seat)
 
 
 ARRAYS = [RNG.standard_normal(shape, np.float32) for shape in [(), (0,), (5,), (16,), (3, 33), (1000,)]]
@@ -102,11 +102,11 @@ def copies(seats):
 
 
 def test_teams_of_several_threads_take_turns():
-    seats = team.most_seats()
+    seats = replicas.max_replicas()
     runs = copies(seats)
 
     def summed(scale):
-        return team.together([partial(run, [a * np.float32(scale) for a in ARRAYS]) for run in runs])
+        return replicas.run_replicas([partial(run, [a * np.float32(scale) for a in ARRAYS]) for run in runs])
 
     with ThreadPoolExecutor(3) as pool:
         for scale, result in enumerate(pool.map(summed, range(30))):
@@ -119,9 +119,9 @@ def test_a_failing_copy_releases_the_others(failing):
         raise MemoryError
 
     runs = [partial(run, ARRAYS) for run in copies(2)]
-    with pytest.raises((MemoryError, jax.errors.JaxRuntimeError), match=r"^$|another core's piece"):
-        team.together([*runs[:failing], fail, *runs[failing + 1 :]])
-    assert_close(team.together(runs)[2], 3 * ARRAYS[2])
+    with pytest.raises((MemoryError, jax.errors.JaxRuntimeError), match=r"^$|a replica on another core"):
+        replicas.run_replicas([*runs[:failing], fail, *runs[failing + 1 :]])
+    assert_close(replicas.run_replicas(runs)[2], 3 * ARRAYS[2])
 
 
 FIT = """

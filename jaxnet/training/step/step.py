@@ -16,7 +16,7 @@ from jaxnet.core.context import fold_name
 from jaxnet.core.layer import Params
 from jaxnet.core.operations import Reach
 from jaxnet.gradients.objective import AUXILIARY, PENALTY, Batch, Gradient, Objective, Rows, Scored, Totals
-from jaxnet.kernel.team import summed
+from jaxnet.kernel.replicas import all_reduce
 from jaxnet.runtime import tuning
 from jaxnet.runtime.calls import Call, Results, any_key, apart
 from jaxnet.runtime.cost import Cost, row_cost
@@ -193,7 +193,7 @@ class GradientStep(BaseStep):
 
     def _of_all_cores(self, found: Gradient, seat: Any) -> Gradient:
         scores = jax.tree.map(jnp.float32, (found.loss, found.totals))
-        (loss, totals), grads = summed((scores, without_frozen(self.frozen, found.grads)), seat)
+        (loss, totals), grads = all_reduce((scores, without_frozen(self.frozen, found.grads)), seat)
         return Gradient(loss, found.state, totals, where_frozen(self.frozen, found.grads, grads))
 
     def _averaged(self, old: Weights, new: Weights, number: Any) -> Weights:

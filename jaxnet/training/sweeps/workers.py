@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
-from jaxnet.kernel.threads import side_by_side
+from jaxnet.kernel.threads import sharing_cores
 from jaxnet.runtime.device import core_count, on_cpu
 from jaxnet.training.loop.control import Control
 from jaxnet.training.loop.loop import Loop
@@ -69,7 +69,7 @@ def _run_together(
         for _, job in jobs:
             job.trainer.one_thread = True
         try:
-            with side_by_side(workers):
+            with sharing_cores(workers):
                 for future in [pool.submit(train, number, job, workers) for number, job in jobs]:
                     future.result()
         except BaseException:
