@@ -216,11 +216,7 @@ class _Reader:
 
     def _scan(self, e: Any, f: Any, given: list[_Value], ins: list[Any]) -> list[_Value]:
         a, b = e.params["jaxpr"], f.params["jaxpr"]
-        # Constants and the carry reach the body whole, while scanned arrays lose their first axis.
-        whole_in, whole_out = (
-            sum(v.aval.ndim == w.aval.ndim for v, w in zip(outer, inner, strict=True))
-            for outer, inner in ((e.invars, traces.body(a).invars), (e.outvars, traces.body(a).outvars))
-        )
+        whole_in, whole_out = traces.unscanned(e)
         start, xs = whole_in - whole_out, [_merged([value]) for value in given[whole_in:]]
         results = self._settled(a, b, given[:start], given[start:whole_in], xs)
         if e.params["length"] == f.params["length"]:
