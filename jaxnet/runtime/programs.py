@@ -2,7 +2,7 @@
 
 Identity or equality would be wrong both ways. Two calls of `optax.adam(1e-3)` give different objects for one
 computation, and one function gives different computations if it reads a variable that has changed. So code is
-traced and known by its program's fingerprint. Sealed code is spared the trace, as its spelling tells as much.
+traced and known by its jaxpr's fingerprint. Library code is spared the trace, as its `static_key` tells as much.
 """
 
 import functools
@@ -23,13 +23,13 @@ T = TypeVar("T")
 
 
 class Recent:
-    """The values that were asked for most lately, up to a fixed number."""
+    """A cache of fixed capacity, which drops the least recently used value."""
 
     def __init__(self, capacity: int, drop: Callable[[Any], Any] = lambda _: None) -> None:
         self._values: OrderedDict[Hashable, Any] = OrderedDict()
         self._capacity, self._drop, self._lock = capacity, drop, threading.RLock()
         self.peek = self._values.get
-        """A value without counting it as asked for, for callers to whom a microsecond matters."""
+        """Reads a value without the lock and without marking it as used, which saves a microsecond."""
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         with self._lock:
@@ -42,7 +42,7 @@ class Recent:
             return value
 
 
-# Each program keeps a hundred or more memory maps, and a process may have 65,530.
+# Each compiled function keeps a hundred or more memory maps, and a process may have 65,530.
 _compiled = Recent(96, drop=lambda function: function.clear_cache())
 
 
@@ -77,7 +77,7 @@ class Program:
         return self._known.get(key, lambda: self._find(key, arrays))
 
     def copies(self, count: int, *arrays: Tree) -> list[Callable[..., Any]]:
-        """The compiled code itself, once for each of some threads, which do not see this one's settings."""
+        """An executable for each of `count` threads, compiled here: JAX's settings are thread-local."""
         function: Any = self.compiled_for(*arrays)
         return self._known.get(
             (function, count, shapes(arrays)),
@@ -89,19 +89,26 @@ class Program:
             return _compiled.get(
                 (key, self._static_key), lambda: self._compile(functools.partial(self._function))
             )
-        program, results = traces.trace(self._function, *arrays)
-        fingerprint, structure = traces.fingerprint(program), jax.tree.structure(results)
-
-        # It is the trace that is compiled, since the user's code may trace differently by now.
-        def replay(*arrays: Tree) -> Any:
-            return structure.unflatten(jaxpr_as_fun(program)(*jax.tree.leaves(arrays)))
-
+        jaxpr, results = traces.trace(self._function, *arrays)
+        fingerprint, structure = traces.fingerprint(jaxpr), jax.tree.structure(results)
         unique = object() if fingerprint.endswith(traces.OPAQUE) else None
-        return _compiled.get((key, fingerprint, structure, unique), lambda: self._compile(replay))
+        return _compiled.get(
+            (key, fingerprint, structure, unique), lambda: self._compile(_replay(jaxpr, structure))
+        )
+
+
+def _replay(jaxpr: Any, structure: Any) -> Callable[..., Any]:
+    """The function as it was traced. It may be lowered long after the user's code or arrays have changed."""
+    function = jaxpr_as_fun(traces.with_own_constants(jaxpr))
+
+    def replay(*arrays: Tree) -> Any:
+        return structure.unflatten(function(*jax.tree.leaves(arrays)))
+
+    return replay
 
 
 def remembered(function: Callable[..., T]) -> Callable[..., T]:
-    """For a `function(code, *arrays)` that reads only shapes: keep its answers for sealed code."""
+    """For a `function(code, *arrays)` that reads only shapes: keep its answers for library code."""
     answers = Recent(512)
 
     @functools.wraps(function)
