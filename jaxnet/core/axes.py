@@ -68,7 +68,8 @@ class _Value(NamedTuple):
     """What is known of a variable.
 
     Attributes:
-        outer: the size of what a reshape has folded in front of the axis. None if that makes no difference.
+        outer: the size of what a reshape has folded in front of the axis. None if the variable is the
+            same all along the axis, so that it makes no difference.
         column: for each entry's own index, as in `logits[arange(n), y]`: its column, or -1 for all columns.
         false: whether it is false everywhere.
     """
@@ -170,13 +171,18 @@ class _Reader:
     def _reshaped(self, e: Any, value: _Value, before: int, after: int) -> _Value:
         if e.params["dimensions"] is not None:
             return _MIXED
-        if value.outer is None:
+        old, new = e.invars[0].aval.shape, e.outvars[0].aval.shape
+        old_front, new_front = math.prod(old[:before]), math.prod(new[:after])
+        if not math.prod(old):  # no entries, so none to mix
             return value
-        shape = e.outvars[0].aval.shape
-        outer, rest = divmod(
-            math.prod(e.invars[0].aval.shape[:before]) * value.outer, math.prod(shape[:after])
-        )
-        return _MIXED if rest or shape[after] % (outer * self.sizes[0]) else value._replace(outer=outer)
+        if value.outer is None and new_front % old_front == 0:
+            # It is constant along the old axis, and so along any part of it, but not along the other axes.
+            if math.prod(new[after + 1 :]) % math.prod(old[before + 1 :]) == 0:
+                return value
+            if old[before] % (new_front // old_front * self.sizes[0]) == 0:
+                return value._replace(outer=1)
+        outer, rest = divmod(old_front * (value.outer or 1), new_front)
+        return _MIXED if rest or new[after] % (outer * self.sizes[0]) else value._replace(outer=outer)
 
     def _indexing(self, e: Any, given: list[_Value], ins: list[Any], outs: list[Any]) -> _Value | None:
         """The result, if this is one of the operations that `x[arange(n), ...]` is made of."""

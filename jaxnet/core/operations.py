@@ -28,13 +28,14 @@ _EVEN = {
     bitcast_convert_type broadcast_in_dim cbrt ceil clamp clz complex conj convert_element_type copy cos cosh
     device_put digamma div dot_general eq eq_to erf erf_inv erfc exp exp2 expm1 floor fma ge gt igamma igammac
     imag integer_pow is_finite le le_to lgamma log log1p log2 logistic lt lt_to max min mul name ne neg
-    nextafter not one_minus_square or polygamma population_count pow random_fold_in random_seed random_unwrap
+    nextafter not one_minus_square or polygamma population_count pow random_seed random_unwrap
     random_wrap real reduce reduce_and reduce_max reduce_min reduce_or reduce_precision reduce_prod reduce_sum
     reduce_xor rem round rsqrt select_n sharding_constraint shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh sqrt square squeeze stack stage stop_gradient sub tan tanh threefry2x32
-    transpose unstack xor zeta random_bits random_split dynamic_slice
+    transpose unstack xor zeta dynamic_slice
     """.split()  # noqa: SIM905
 }
+_DRAWS = "random_bits", "random_fold_in", "random_split"
 _MATRICES = "cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"
 _RUNNING = "cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"
 _WINDOWS = "reduce_window_max", "reduce_window_min", "reduce_window_sum", "select_and_scatter_add"
@@ -70,7 +71,7 @@ def is_elementwise(equation: Any) -> bool:
         return all(is_elementwise(e) for p in equation.params.values() for e in getattr(p, "eqns", ()))
     same = {v.aval.ndim for v in (*equation.invars, *equation.outvars)} - {0}
     return (
-        name in _EVEN
+        (name in _EVEN or _draws_by_key(equation))
         and len(same) <= 1
         and not name.startswith(("dot", "dynamic", "reduce", "arg", "transpose"))
     )
@@ -102,8 +103,13 @@ def reach_of(equation: Any, ins: list[int | None], outs: list[int | None], folde
     elif name.startswith(("gather", "scatter")):
         apart = _looks_up_apart(equation, ins, outs[0])
     else:
-        apart = name in _EVEN
+        apart = name in _EVEN or _draws_by_key(equation)
     return Reach.OWN if apart else Reach.ALL
+
+
+def _draws_by_key(equation: Any) -> bool:
+    """Whether each of an array of keys makes its own draw. With `rbg`, the first key draws for them all."""
+    return equation.primitive.name in _DRAWS and str(equation.invars[0].aval.dtype) == "key<fry>"
 
 
 def _made(equation: Any, axis: int | None) -> Reach:
@@ -117,7 +123,7 @@ def _made(equation: Any, axis: int | None) -> Reach:
         return Reach.INDEX
     if name in ("random_bits", "random_split"):
         # JAX's default generator starts a longer draw with the values of a shorter one.
-        steady = str(equation.invars[0].aval.dtype) == "key<fry>" and jax.threefry_partitionable.value
+        steady = _draws_by_key(equation) and jax.threefry_partitionable.value
         return Reach.INDEX if steady and axis == 0 else Reach.REDRAWN
     return Reach.ALL
 
