@@ -57,9 +57,13 @@ class _Scan(Layer):
         if given:
             start = _like(start, given[0], "an initial state")
 
+        # Autodiff sums the steps' gradients in the dtype that a weight has outside the loop.
+        wide = jax.tree.map(lambda p: p.astype(jnp.float32) if _is_narrow(p) else p, params)
+
         def step(before: Tree, inputs: Tree) -> tuple[Tree, Tree]:
             x, real = inputs
-            after, cache = cell.step(params, before, x)
+            own = jax.tree.map(lambda w, p: w.astype(p.dtype) if _is_narrow(p) else p, wide, params)
+            after, cache = cell.step(own, before, x)
             after = _select(real, _like(before, after, "step to return (state, cache) with a state"), before)
             return after, (_output(after), before, cache)
 
@@ -117,6 +121,10 @@ def _unpack(x: Any, mask: Any) -> tuple[Sequences, tuple[Tree, ...], Mask]:
     mask = mask[0] if pair and mask else mask
     require_sequences(sequences, mask)
     return sequences, x[1:] if pair else (), mask
+
+
+def _is_narrow(weight: Array) -> bool:
+    return jnp.result_type(weight) in (jnp.bfloat16, jnp.float16)
 
 
 def _like(model: Tree, state: Tree, what: str) -> Tree:
