@@ -77,11 +77,10 @@ def count_rows(**trees: Tree) -> int:
 
 
 def blocks(array: np.ndarray) -> Iterator[slice]:
-    step = (
-        len(array)
-        if isinstance(array, jax.Array)
-        else max(1, _BLOCK_VALUES * len(array) // max(array.size, 1))
-    )
+    """Slices of rows that cover all the values. None is empty, so each has a minimum."""
+    if not array.size:
+        return iter(())
+    step = len(array) if isinstance(array, jax.Array) else max(1, _BLOCK_VALUES * len(array) // array.size)
     return (slice(start, start + step) for start in range(0, len(array), step))
 
 
