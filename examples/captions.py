@@ -57,7 +57,8 @@ def net(image, previous):
     return jn.Dense(len(vocabulary.words))(h, name="logits")
 
 
-inputs, mask = {"image": x, "previous": ids[:, :-1]}, {"previous": ids[:, 1:] != PAD}
+real = ids != PAD
+inputs, mask = {"image": x, "previous": ids[:, :-1]}, {"previous": real[:, :-1] & real[:, 1:]}
 model = jn.fit(
     net, inputs, ids[:, 1:], mask=mask, loss=jn.losses.cross_entropy, epochs=8, batch_size=64
 ).model

@@ -34,7 +34,7 @@ model = jn.fit(
     net,
     x,
     y,
-    mask={"source": x["source"] != PAD, "previous": y != PAD},
+    mask={"source": x["source"] != PAD, "previous": (x["previous"] != PAD) & (y != PAD)},
     sample_weight=y != UNKNOWN,  # or the safest guess would always be "some rare word"
     loss=jn.losses.CrossEntropy(label_smoothing=0.1),
     optimizer=jn.Recipe(learning_rate=0.008),

@@ -28,7 +28,7 @@ def translated(model):
 
 original, y = jn.pretrained(NAME), target[held:]
 x = {"source": source[held:], "previous": np.pad(y, [(0, 0), (1, 0)])[:, :-1]}
-mask = {"source": x["source"] > 0, "previous": y > 0}
+mask = {"source": x["source"] > 0, "previous": y > 0}  # the start id is 0 too, so pad on the right only
 adapted, loss = jn.lora(original, ["*/query", "*/value", "*/output"]), jn.losses.cross_entropy
 model = jn.fit(adapted, x, y, mask=mask, loss=loss, trainable="*lora*", epochs=1, batch_size=8).model
 
