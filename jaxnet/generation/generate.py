@@ -10,7 +10,7 @@ from jaxtyping import Integer, PRNGKeyArray
 from jaxnet.core import walk
 from jaxnet.core.errors import DataError, require_count
 from jaxnet.core.layer import unwrap
-from jaxnet.generation.loop import Progress, Search
+from jaxnet.generation.loop import DecodingState, Search
 from jaxnet.generation.prompts import prepare
 from jaxnet.generation.search import BeamSearch, Sampling
 from jaxnet.layers.normalization import LayerNorm, RMSNorm
@@ -94,11 +94,11 @@ def generate(
             )
         search = BeamSearch(ends, max_new_tokens, float(length_penalty), beams)
     start = getattr(known, "start", None) if start is None else start
-    loop, prompts = prepare(model, x, mask, into, start, max_new_tokens)
+    decoding, prompts = prepare(model, x, mask, into, start, max_new_tokens)
     prompts = jax.tree.map(lambda rows: np.repeat(rows, beams, axis=0), prompts)
 
     stops, tokens = range(1, max_new_tokens + 1) if stream else [max_new_tokens], np.zeros(0, np.int32)
-    for progress in loop.run(model, prompts, search, stops):
+    for progress in decoding.run(model, prompts, search, stops):
         tokens = _answers(progress, ends, max_new_tokens)
         if stream:
             stream(tokens[:, int(progress.step) - 1])
@@ -123,7 +123,7 @@ def _sampling(ends: Any, temperature: float, key: Any, top_k: int | None, top_p:
     )
 
 
-def _answers(progress: Progress, ends: np.ndarray, length: int) -> Integer[np.ndarray, "rows length"]:
+def _answers(progress: DecodingState, ends: np.ndarray, length: int) -> Integer[np.ndarray, "rows length"]:
     """The first new tokens, with each row's end token in every place after it."""
     if progress.broken:
         raise DataError(

@@ -34,7 +34,7 @@ class Prompts(NamedTuple):
     masks: dict[str, Tree]
 
 
-class Progress(NamedTuple):
+class DecodingState(NamedTuple):
     """What changes from token to token.
 
     Attributes:
@@ -48,12 +48,12 @@ class Progress(NamedTuple):
     broken: Bool[Array, ""]
 
 
-def _start(search: Search, kept: Tree, rows: int, capacity: int) -> Progress:
-    return Progress(jnp.int32(0), search.start(rows, capacity), kept, jnp.bool_(False))
+def _start(search: Search, kept: Tree, rows: int, capacity: int) -> DecodingState:
+    return DecodingState(jnp.int32(0), search.start(rows, capacity), kept, jnp.bool_(False))
 
 
 @dataclass(frozen=True)
-class Loop(Config):
+class Decoding(Config):
     """Generation with one network, for texts of up to `capacity` tokens.
 
     Attributes:
@@ -64,24 +64,26 @@ class Loop(Config):
     into: str | None
     capacity: int
 
-    def run(self, model: Model, prompts: Prompts, search: Search, stops: Sequence[int]) -> Iterator[Progress]:
+    def run(
+        self, model: Model, prompts: Prompts, search: Search, stops: Sequence[int]
+    ) -> Iterator[DecodingState]:
         """The progress at these numbers of new tokens, or more often. Each is valid until the next comes."""
         arrays = jax.device_put((model.params, model.state))
         try:
-            progress, fixed = Program(Loop.begin, self)(arrays, prompts, search)
+            progress, fixed = Program(Decoding.begin, self)(arrays, prompts, search)
         except ShapeError:  # from a unit that refuses padding; any other fault will show itself again
             progress = fixed = None
         if progress is None:
             yield from self._run_without_padding(model, prompts, search, stops[-1])
             return
-        advance = Program(Loop.advance, self, donate_argnums=0)
+        advance = Program(Decoding.advance, self, donate_argnums=0)
         rest = jax.device_put(prompts._replace(ids=None))  # so one loop serves prompts of all widths
         for until in stops:
             if until > 1:  # the first token came with the prompts
                 progress = advance(progress, arrays, rest, search, fixed, until)
             yield progress
 
-    def begin(self, arrays: Tree, prompts: Prompts, search: Search) -> tuple[Progress, Tree]:
+    def begin(self, arrays: Tree, prompts: Prompts, search: Search) -> tuple[DecodingState, Tree]:
         """Read the prompts and choose the first tokens. Also gives the values that stay fixed."""
         stepper = Stepper(prompts.lengths, self.capacity)
         try:
@@ -94,11 +96,11 @@ class Loop(Config):
         return self.chosen(start, output, search), stepper.fixed
 
     def advance(
-        self, progress: Progress, arrays: Tree, prompts: Prompts, search: Search, fixed: Tree, until: int
-    ) -> Progress:
+        self, progress: DecodingState, arrays: Tree, prompts: Prompts, search: Search, fixed: Tree, until: int
+    ) -> DecodingState:
         """Go on until there are this many new tokens, or every text has ended. `prompts.ids` is not read."""
 
-        def step(progress: Progress) -> Progress:
+        def step(progress: DecodingState) -> DecodingState:
             lengths, latest = prompts.lengths + progress.step, progress.found.latest
             if isinstance(progress.kept, dict):
                 stepper = Stepper(lengths, self.capacity, progress.kept, fixed)
@@ -115,9 +117,9 @@ class Loop(Config):
 
     def _run_without_padding(
         self, model: Model, prompts: Prompts, search: Search, steps: int
-    ) -> Iterator[Progress]:
+    ) -> Iterator[DecodingState]:
         ids = np.pad(prompts.ids, [(0, 0), (0, self.capacity - prompts.ids.shape[1])])
-        progress, choose = _start(search, ids, len(ids), self.capacity), Program(Loop.chosen, self)
+        progress, choose = _start(search, ids, len(ids), self.capacity), Program(Decoding.chosen, self)
         for step in range(steps):
             ids, lengths = np.array(progress.kept), prompts.lengths + step
             if step:
@@ -150,11 +152,11 @@ class Loop(Config):
         real = jnp.ones(done.y.shape[:2], bool) if done.mask is None else done.mask
         return done.y[jnp.arange(len(real)), real.cumsum(axis=1).argmax(axis=1)]
 
-    def chosen(self, progress: Progress, output: Any, search: Search) -> Progress:
+    def chosen(self, progress: DecodingState, output: Any, search: Search) -> DecodingState:
         logits = self._logits(output)
         found, rows = search.choose(progress.found, logits, progress.step)
         kept = progress.kept if rows is None else jax.tree.map(lambda a: a[rows], progress.kept)
-        return Progress(progress.step + 1, found, kept, jnp.isnan(logits).any())
+        return DecodingState(progress.step + 1, found, kept, jnp.isnan(logits).any())
 
     def _logits(self, output: Any) -> Logits:
         _require_logits(output)

@@ -12,7 +12,7 @@ from jaxnet.core.layer import Layer, Params, State, unwrap
 from jaxnet.core.paths import Tree
 from jaxnet.core.routing import as_tuple
 from jaxnet.generation.kinds import downstream
-from jaxnet.generation.loop import Loop, Prompts
+from jaxnet.generation.loop import Decoding, Prompts
 from jaxnet.layers.positions import LearnedPositions
 from jaxnet.runtime.inputs import as_arrays, checked_inputs, count_rows
 from jaxnet.runtime.model import Model
@@ -23,7 +23,7 @@ _LEAST_WIDTH, _LEAST_CAPACITY = 16, 64
 
 def prepare(
     model: Model, x: Any, mask: Any, into: str | None, start: int | None, max_new_tokens: int
-) -> tuple[Loop, Prompts]:
+) -> tuple[Decoding, Prompts]:
     net, graph, x = model.net, unwrap(model.net), as_arrays(x, "x")
     names = as_tuple(graph.inputs) if isinstance(graph, Graph) else ("x",)
     x, mask = _by_name(names, x), _by_name(names, mask)
@@ -48,8 +48,8 @@ def prepare(
     capacity = int(min(_rounded(longest + max_new_tokens, _LEAST_CAPACITY), limit))
     ids = _widened(ids[:, :longest], 1 if started else min(_rounded(longest, _LEAST_WIDTH), capacity))
     prompts = Prompts(ids, lengths, x, mask)
-    loop = Loop(net, into if len(names) > 1 else None, capacity)
-    return loop, _with_padded_source(model, into, prompts) if len(x) == 1 else prompts
+    decoding = Decoding(net, into if len(names) > 1 else None, capacity)
+    return decoding, _with_padded_source(model, into, prompts) if len(x) == 1 else prompts
 
 
 def _by_name(names: tuple[str, ...], given: Any) -> dict[str, Tree]:
