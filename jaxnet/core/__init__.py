@@ -1,1 +1,1 @@
-"""The layer protocol, the graph, and the reading of traced programs: what everything else stands on."""
+"""The layer protocol, the graph, and the reading of jaxprs: what everything else stands on."""

@@ -1,6 +1,6 @@
 """Reading from a traced function whether it keeps the entries along an axis apart: rows, or positions.
 
-The function is traced for two sizes of the axis, and the two programs are read side by side. Wherever their
+The function is traced for two sizes of the axis, and the two jaxprs are read side by side. Wherever their
 shapes differ, that is the axis; any other difference means that the function depends on its size. Whatever
 is not understood counts as mixing, which can cost speed but never changes a result.
 """
@@ -104,7 +104,7 @@ class _Reader:
         return -1 if others or a[axis] * self.sizes[1] != b[axis] * self.sizes[0] else axis
 
     def read(self, closed: Any, other: Any, inputs: list[_Value]) -> list[_Value]:
-        """What is known of a program's outputs, from what is known of its inputs."""
+        """What is known of a jaxpr's outputs, from what is known of its inputs."""
         a, b = traces.body(closed), traces.body(other)
         if len(inputs) != len(a.invars) or _wiring(a) != _wiring(b):
             return [_MIXED] * len(a.outvars)
@@ -255,19 +255,19 @@ def _merged(values: Sequence[_Value]) -> _Value:
     return _MIXED if len(outers) > 1 or reach == Reach.ALL else _Value(reach, min(outers, default=None))
 
 
-def _wiring(program: Any) -> list[Any]:
-    """A program's operations and how they are connected, without shapes or parameters."""
+def _wiring(jaxpr: Any) -> list[Any]:
+    """A jaxpr's operations and how they are connected, without shapes or parameters."""
     numbers: dict[Any, int] = {}
 
     def names(variables: Iterable[Any]) -> list[int | None]:
         return [None if isinstance(v, Literal) else numbers.setdefault(v, len(numbers)) for v in variables]
 
-    steps = ((e.primitive, names(e.invars), names(e.outvars)) for e in program.eqns)
-    return [names([*program.constvars, *program.invars]), *steps, names(program.outvars)]
+    steps = ((e.primitive, names(e.invars), names(e.outvars)) for e in jaxpr.eqns)
+    return [names([*jaxpr.constvars, *jaxpr.invars]), *steps, names(jaxpr.outvars)]
 
 
 def _fixed_settings(equation: Any) -> str:
-    """The parameters that must not change with the size. Inner programs are compared as they are read."""
+    """The parameters that must not change with the size. Inner jaxprs are compared as they are read."""
     settings = traces.settings(equation).items()
     return traces.fingerprint(
         {k: v for k, v in settings if k not in SIZES and k != "branches" and not traces.is_program(v)}

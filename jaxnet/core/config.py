@@ -91,11 +91,11 @@ def static_key(value: Any, rough: bool = False, depth: int = 400) -> Hashable | 
     """All that decides what a value computes, or None if it holds code that only a trace can tell about.
 
     Built-in settings objects read nothing but their fields, and optax's functions nothing but their closures.
-    A user's code may read anything. A value that has a spelling is called sealed.
+    A user's code may read anything. A value that has a key is library code.
 
     Args:
-        rough: spell numbers and scalar arrays alike, to five digits, and the user's code by its name.
-        depth: how far to descend. A closure that holds itself has no spelling.
+        rough: treat numbers and scalar arrays alike, to five digits, and know the user's code by its name.
+        depth: how far to descend. A closure that holds itself has no key.
     """
     kind = type(value)
     if rough and (
@@ -138,6 +138,7 @@ def _compiled_fields(kind: type) -> list[str] | None:
 
 
 def is_library_code(value: Any) -> bool:
+    """Whether a value holds only jaxnet's and optax's code, and so needs no trace to be known."""
     return static_key(value) is not None
 
 

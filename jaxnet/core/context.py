@@ -30,9 +30,9 @@ class Scoring(NamedTuple):
     """What a pass needs if its loss is taken.
 
     Attributes:
-        weights: how much each row counts in a raised loss. None if all rows are here and count alike.
+        weights: how much each row counts in an auxiliary loss. None if all rows are here and count alike.
         divisor: what the weighted sum over the whole batch is divided by.
-        first_row: where these rows start in their batch, if that goes through in pieces.
+        first_row: where these rows start in their batch, if that is split into microbatches.
     """
 
     step: Any = LAST_STEP
@@ -47,7 +47,7 @@ class _Name(str):
 
 
 class AuxLoss(NamedTuple):
-    """A loss that a layer has raised."""
+    """An auxiliary loss: one that a layer adds with `Context.add_loss`."""
 
     name: str
     values: Float[Array, "..."]
@@ -123,7 +123,7 @@ class Context:
 
     @property
     def first_row(self) -> Any:
-        """Where these rows start in their batch, if that goes through in pieces."""
+        """Where these rows start in their batch, if that is split into microbatches."""
         return self.scoring and self.scoring.first_row
 
     def add_loss(self, name: str, values: Float[Array, "..."], weight: Weight = 1.0) -> None:
@@ -155,7 +155,7 @@ class Context:
             )
 
     def aux_total(self) -> Float[Array, ""]:
-        """The weighted sum of the losses that have been raised so far."""
+        """The weighted sum of the auxiliary losses so far."""
         return sum((r.weight * r.mean(self.scoring or Scoring()) for r in self.aux_losses), jnp.zeros(()))
 
     def at(self, name: str, mask: Tree, train: bool | None = None) -> "Context":
@@ -167,7 +167,7 @@ class Context:
         return inner
 
     def anew(self, **changes: Any) -> "Context":
-        """A context that keeps what is raised in it to itself."""
+        """A context that collects auxiliary losses in a list of its own."""
         fields = {"train": self.train, "mask": self.mask, "path": self.path, "scoring": self.scoring}
         return Context(key=self._key, **fields | changes)
 

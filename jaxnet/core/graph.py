@@ -75,13 +75,13 @@ class Node(Config):
 
 
 class Record(NamedTuple):
-    """The cache of a graph: its input and, by name, values, masks, caches and who raised a loss."""
+    """The cache of a graph: its input and, by name, values, masks, caches and nodes with auxiliary losses."""
 
     x: Tree
     values: dict[str, Tree]
     masks: dict[str, Tree]
     caches: dict[str, Tree]
-    raising: dict[str, None]  # a set, in a form that can pass through JAX's transformations
+    with_aux_loss: dict[str, None]  # a set, in a form that can pass through JAX's transformations
 
 
 @dataclass(frozen=True, repr=False)
@@ -171,9 +171,9 @@ class Graph(Layer):
         inputs = self.bind(x)
         masks = dict.fromkeys(inputs) if ctx.mask is None else self.bind(ctx.mask)
         values, caches = {name: without_padding(inputs[name], masks[name]) for name in inputs}, {}
-        raising = {}
+        with_aux_loss = {}
         for node in self.nodes:
-            raised = len(ctx.aux_losses)
+            aux_count = len(ctx.aux_losses)
             with _blaming(node, values), jax.named_scope(node.name):
                 given, inner = pick(values, node.inputs), ctx.at(node.name, pick(masks, node.inputs))
                 done = node.layer.run(
@@ -181,9 +181,9 @@ class Graph(Layer):
                 )
             values[node.name], caches[node.name], masks[node.name] = done.y, done.cache, done.mask
             state = paths.put(state, node.owner, done.state)
-            if len(ctx.aux_losses) > raised:
-                raising[node.name] = None
-        record = Record(x, values, masks, caches, raising)
+            if len(ctx.aux_losses) > aux_count:
+                with_aux_loss[node.name] = None
+        record = Record(x, values, masks, caches, with_aux_loss)
         return Pass(self._output(values), state, record, self._output(masks))
 
     def backward(self, params: Params, cache: Record, dy: Tree) -> tuple[Params, Tree]:
@@ -210,7 +210,7 @@ class Graph(Layer):
         for node in reversed(self.nodes):
             # A node that gives integers, as Flatten does for uint8 pixels, has no gradient to pass on.
             reached = dvalues.get(node.name) is not None and jax.tree.leaves(floats(cache.values[node.name]))
-            if reached or node.name in cache.raising:
+            if reached or node.name in cache.with_aux_loss:
                 dy = zero_filled(cache.values[node.name], dvalues.get(node.name))
                 down, dx = pull_back(node.layer, paths.get(params, node.owner), cache.caches[node.name], dy)
                 if jax.tree.leaves(down):

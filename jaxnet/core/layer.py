@@ -41,7 +41,7 @@ class Replay(NamedTuple):
 
 
 class _AuxReplay(Replay):
-    """The cache of a layer that raised a loss, of which its own `backward` knows nothing."""
+    """The cache of a layer that added an auxiliary loss, of which its own `backward` knows nothing."""
 
 
 def pull_back(layer: "Layer", params: Params, cache: Tree, dy: Tree) -> tuple[Params, Tree]:
@@ -183,8 +183,8 @@ class Layer(Config):
             inner = ctx.anew()
             return floats(self.run(params, state, x, inner).y), inner.aux_total()
 
-        (_, raised), pull = jax.vjp(again, params, x)
-        dparams, dx = pull((dy, jnp.ones_like(raised)))
+        (_, aux_total), pull = jax.vjp(again, params, x)
+        dparams, dx = pull((dy, jnp.ones_like(aux_total)))
         return dparams, floats(dx)
 
     def apply(
@@ -232,13 +232,13 @@ class Layer(Config):
         Returns:
             A named tuple of the output `y`, the new `state`, the `cache` and the output's `mask`.
         """
-        padded, raised = bool(jax.tree.leaves(ctx.mask)), len(ctx.aux_losses)
+        padded, aux_count = bool(jax.tree.leaves(ctx.mask)), len(ctx.aux_losses)
         if padded and not _handles_padding(self, x, ctx.mask):
             done = _run_around_padding(self, params, state, x, ctx)
         else:
             y, new_state, cache = self.forward(params, state, x, ctx)
             done = Pass(y, new_state, cache, self.output_mask(ctx.mask, x, y) if padded else None)
-        if len(ctx.aux_losses) > raised:
+        if len(ctx.aux_losses) > aux_count:
             return done._replace(cache=_AuxReplay(state, x, ctx))
         return done if self.has_backward else done._replace(cache=Replay(state, x, ctx))
 
@@ -329,9 +329,8 @@ def _run_around_padding(layer: Layer, params: Params, state: State, x: Tree, ctx
 
     def forward(fixed: Tree, x: Tree, mask: Tree) -> Tree:
         inner = fixed[2].anew(mask=mask)
-        return *layer.forward(fixed[0], fixed[1], x, inner)[:2], [
-            raised.values for raised in inner.aux_losses
-        ]
+        y, new_state, _ = layer.forward(fixed[0], fixed[1], x, inner)
+        return y, new_state, [aux.values for aux in inner.aux_losses]
 
     fixed, real = (params, state, ctx.at("", None)), padding.common(ctx.mask)
     reach, kept = padding.positions(forward, fixed, x, ctx.mask)

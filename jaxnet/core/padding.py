@@ -47,12 +47,12 @@ def covers_features(x: Tree, mask: Tree) -> bool:
 
 def reads_last(function: Callable[..., Tree], *args: Tree) -> bool:
     """Whether a function computes anything from its last argument."""
-    program = traces.trace(function, *spec(args))[0].jaxpr
-    live = {v for v in program.outvars if not isinstance(v, Literal)}
-    for equation in reversed(program.eqns):
+    jaxpr = traces.trace(function, *spec(args))[0].jaxpr
+    live = {v for v in jaxpr.outvars if not isinstance(v, Literal)}
+    for equation in reversed(jaxpr.eqns):
         if live.intersection(equation.outvars):
             live.update(v for v in equation.invars if not isinstance(v, Literal))
-    return bool(live.intersection(program.invars[-len(jax.tree.leaves(args[-1])) :]))
+    return bool(live.intersection(jaxpr.invars[-len(jax.tree.leaves(args[-1])) :]))
 
 
 def positions(function: Callable[[Tree, Tree, Tree], Tree], fixed: Tree, x: Tree, mask: Tree) -> Positions:
@@ -80,10 +80,10 @@ def positions(function: Callable[[Tree, Tree, Tree], Tree], fixed: Tree, x: Tree
 
 def _at_one_length(function: Any, fixed: Tree, x: Tree, mask: Tree) -> Positions:
     """A function that fits just this length, as `x + table` does, passes if it is elementwise in `x`."""
-    program, results = traces.trace(function, *spec((fixed, x, mask)))
+    jaxpr, results = traces.trace(function, *spec((fixed, x, mask)))
     shape, start = jax.tree.leaves(mask)[0].shape, len(jax.tree.leaves(fixed))
-    touched = set(program.jaxpr.invars[start : start + len(jax.tree.leaves(x))])
-    for e in program.jaxpr.eqns:
+    touched = set(jaxpr.jaxpr.invars[start : start + len(jax.tree.leaves(x))])
+    for e in jaxpr.jaxpr.eqns:
         if any(not isinstance(v, Literal) and v in touched for v in e.invars):
             if not is_elementwise(e):
                 return Positions(Reach.ALL, None)

@@ -144,7 +144,7 @@ def check_gradients(
             return sum(jax.tree.leaves(jax.tree.map(jnp.vdot, floats(run(point, net).y), dy)), jnp.zeros(()))
 
         def moved(elsewhere: Tree) -> jax.Array:
-            """The value, with each stopped gradient's output held as it is at `point`."""
+            """The value elsewhere, with the output of each `StopGradient` frozen at `point`."""
             if not any(isinstance(layer, StopGradient) for _, layer in walk.layers(net)):
                 return value(elsewhere)
             plain = walk.without_wrappers(net)

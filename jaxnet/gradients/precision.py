@@ -22,7 +22,7 @@ def mixed(net: Layer, exact: frozenset[str], manual: bool) -> Layer:
     owners = {place for path in exact for place in ("", *paths.ancestors(path))}
 
     def wrapped(path: str, layer: Layer) -> Layer:
-        # A table's rows are only looked up, and their gradients are sums.
+        # An embedding multiplies nothing, and its gradient is a sum that bfloat16 would round.
         plain = is_graph(layer) or layer.id_limit or walk.owner(net, path) in owners
         return layer if plain else _Narrow(layer, manual)
 
@@ -31,7 +31,7 @@ def mixed(net: Layer, exact: frozenset[str], manual: bool) -> Layer:
 
 @dataclass(frozen=True)
 class _Narrow(Wrapper):
-    """Gives a layer bfloat16 weights, which narrow what they multiply, and keeps its cache in bfloat16."""
+    """Runs a layer with bfloat16 weights and cache. `operand` casts the other factor of each product."""
 
     manual: bool
 
@@ -49,11 +49,11 @@ class _Narrow(Wrapper):
             result, pull = jax.vjp(lambda params, x: run(params, x, fixed), params, x)
             return result, _stored(pull, (x, result[0].y))
 
-        # JAX would keep its own values for the backward pass in float32.
+        # A custom rule is the only way to store autodiff's residuals in bfloat16.
         storing = jax.custom_vjp(run)
         storing.defvjp(forward, lambda pull, d: (*_fetched(pull)(d), None))
-        done, raised = storing(params, x, (state, ctx))
-        ctx.aux_losses.extend(raised)
+        done, aux_losses = storing(params, x, (state, ctx))
+        ctx.aux_losses.extend(aux_losses)
         return done
 
     def backward(self, params: Params, cache: Tree, dy: Tree) -> tuple[Params, Tree]:
@@ -75,7 +75,7 @@ class _Stored:
 
 
 def _stored(cache: Tree, activations: Tree) -> Tree:
-    """Arrays that are smaller than a layer's activations, such as its statistics, stay as they are."""
+    """The cache with its large arrays in bfloat16. Those smaller than the activations stay as they are."""
     least = min((a.size for a in jax.tree.leaves(floats(activations))), default=0)
     least = max(least, _CACHED_VALUES if on_cpu() else 0)
 

@@ -51,7 +51,7 @@ class Term(Config):
     overall: tuple[Overall, ...] = ()
 
     def name(self, score: str) -> str:
-        """How the history calls one of this term's scores."""
+        """The key in the history of one of this term's scores."""
         return paths.join(self.output, score)
 
     def part(self, tree: Tree, what: str = "the network's outputs") -> Tree:
@@ -148,7 +148,7 @@ class Term(Config):
         return f"the loss{of}" if name == "loss" else f"the metric '{name}'{of}"
 
     def per_example(self, name: str, function: LossLike, outputs: Tree, targets: Tree) -> Values:
-        """A function's values. A single one for the whole batch stands for each of its rows."""
+        """A loss or metric for each example. A scalar result counts as the value of every row."""
         output = jax.tree.leaves(outputs)[0]
         target = next(iter(jax.tree.leaves(targets)), output)
         # Subtracting (n,) from (n, 1) gives (n, n), and a mean over that looks just like a right answer.
@@ -172,7 +172,7 @@ class Term(Config):
         return values if is_float(values) else values.astype(float_type(output))
 
     def with_classes(self, **reading: Any) -> "Term":
-        """The term, with its metrics told how outputs stand for classes."""
+        """The term with options for how its metrics read classes from outputs, such as a threshold."""
 
         def told(metric: Any) -> Any:
             if not isinstance(metric.function, OfClasses):

@@ -25,7 +25,7 @@ def in_range(weights: Any) -> Any:
 
 
 def row_weights(terms: tuple[Term, ...], sample_weight: Tree, real: list[Any]) -> Any:
-    """How much each row counts in a raised loss, or None if all count alike. It takes NumPy arrays too.
+    """How much each row counts in an auxiliary loss, or None if all count alike. NumPy arrays work too.
 
     That is the mean weight of the row's real positions and, of several outputs, the largest.
 

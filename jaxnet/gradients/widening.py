@@ -23,8 +23,8 @@ def in_float64(function: Callable[[Tree], Tree]) -> Callable[[Tree], Tree]:
     """The function with every float widened. Derivatives must be taken inside it, to keep custom rules."""
 
     def widened(argument: Tree) -> Tree:
-        program, shapes = traces.trace(function, argument)
-        return jax.tree.structure(shapes).unflatten(_evaluate(program, *jax.tree.leaves(argument)))
+        closed, shapes = traces.trace(function, argument)
+        return jax.tree.structure(shapes).unflatten(_evaluate(closed, *jax.tree.leaves(argument)))
 
     return widened
 
@@ -39,9 +39,9 @@ def _as_type(value: Any, dtype: Any) -> Any:
     return jnp.asarray(value, dtype) if jnp.issubdtype(dtype, jnp.inexact) else value
 
 
-def _evaluate(program: Any, *arguments: Any) -> list[Any]:
-    jaxpr = traces.body(program)
-    known = dict(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
+def _evaluate(closed: Any, *arguments: Any) -> list[Any]:
+    jaxpr = traces.body(closed)
+    known = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
     known.update(zip(jaxpr.invars, arguments, strict=True))
 
     def read(variable: Any, widen: bool = True) -> Any:
@@ -73,8 +73,8 @@ def _option(value: Any) -> Any:
         return None
     if traces.is_program(value):
         inputs = [v.aval.update(dtype=_wide(v.aval.dtype)) for v in traces.body(value).invars]
-        program = jax.make_jaxpr(partial(_evaluate, value))(*inputs)
-        return program if hasattr(value, "consts") else program.jaxpr
+        closed = jax.make_jaxpr(partial(_evaluate, value))(*inputs)
+        return closed if hasattr(value, "consts") else closed.jaxpr
     if isinstance(value, tuple) and any(map(traces.is_program, value)):
         return getattr(type(value), "_make", tuple)(map(_option, value))  # the branches of a `cond`, say
     return value

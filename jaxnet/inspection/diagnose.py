@@ -56,7 +56,7 @@ def diagnose(
         subject: a `Model`, or the `Run` that `fit` gave.
         x: inputs, as for `fit`. A run may do without.
         y: the targets, if the loss takes any.
-        loss: the loss of training. Leave it out if layers raise the only ones.
+        loss: the loss of training. Leave it out if there are only auxiliary losses.
         mask: of shape `(rows, positions)`, true at real positions and false at padding.
 
     Returns:

@@ -10,7 +10,7 @@ from jaxnet.core import paths
 from jaxnet.core.layer import Context
 from jaxnet.core.paths import Tree
 from jaxnet.gradients.terms import Losses
-from jaxnet.inspection.outline import Step, require_model
+from jaxnet.inspection.outline import FlatNode, require_model
 from jaxnet.inspection.sample import Sample, sample
 from jaxnet.layers.activations import GELU, LeakyReLU, PReLU, ReLU, Sigmoid, SiLU, Tanh
 from jaxnet.layers.dense import Dense
@@ -33,7 +33,7 @@ def explain(model: Model, x: Any, y: Any = None, *, loss: Losses = None, mask: A
         model: a small `Model`.
         x: one row of input, of shape `(1, ...)`.
         y: its target, if the loss takes one.
-        loss: a loss, or a dict of them by output. Leave it out if layers raise the only ones.
+        loss: a loss, or a dict of them by output. Leave it out if there are only auxiliary losses.
         mask: of shape `(1, positions)`, true at real positions and false at padding.
 
     Returns:
@@ -66,53 +66,53 @@ def explain(model: Model, x: Any, y: Any = None, *, loss: Losses = None, mask: A
     inputs = [name for name in seen.trace.activations if name not in seen.trace.inputs]
     forward = [
         *(line for name in inputs for line in _values(name, seen.trace.activations[name])),
-        *(line for step in seen.steps for line in _forward(seen, step)),
+        *(line for node in seen.nodes for line in _forward(seen, node)),
         *(f"raised {name} = {_number(mean)}" for name, mean in seen.trace.raised.items()),
         f"loss = {_number(seen.trace.loss)}",
     ]
-    backward = [line for step in reversed(seen.steps) for line in _backward(seen, step)]
+    backward = [line for node in reversed(seen.nodes) for line in _backward(seen, node)]
     title = "Backward, where 'd v' is the derivative of the loss with respect to v"
     return "\n".join(
         ["Forward", *(f"  {line}" for line in forward), title, *(f"  {line}" for line in backward)]
     )
 
 
-def _forward(seen: Sample, step: Step) -> Iterator[str]:
-    x, y = seen.trace.inputs[step.path], seen.trace.activations[step.path]
-    if _is_plain_dense(seen, step):
-        params = paths.get(seen.model.params, step.owner)
+def _forward(seen: Sample, node: FlatNode) -> Iterator[str]:
+    x, y = seen.trace.inputs[node.path], seen.trace.activations[node.path]
+    if _is_plain_dense(seen, node):
+        params = paths.get(seen.model.params, node.owner)
         for j, column in enumerate(np.asarray(params["w"]).T):
             bias = f" + {_factor(params['b'][j])}" if "b" in params else ""
-            yield f"{step.path}[{j}] = {_products(x[0], column)}{bias} = {_number(y[0, j])}"
-    elif _is_elementwise(seen, step):
+            yield f"{node.path}[{j}] = {_products(x[0], column)}{bias} = {_number(y[0, j])}"
+    elif _is_elementwise(seen, node):
         for j, (before, after) in enumerate(zip(x[0], y[0], strict=True)):
-            yield f"{step.path}[{j}] = {type(step.layer).__name__}({_number(before)}) = {_number(after)}"
+            yield f"{node.path}[{j}] = {type(node.layer).__name__}({_number(before)}) = {_number(after)}"
     else:
-        yield from _values(step.path, y)
+        yield from _values(node.path, y)
 
 
-def _backward(seen: Sample, step: Step) -> Iterator[str]:
-    x, dy, dparams = seen.trace.inputs[step.path], seen.trace.gradients[step.path], seen.trace.param_gradients
-    if workings := _workings(seen, step):
-        yield from (f"d {step.path}[{j}] = {text} = {_number(dy[0, j])}" for j, text in enumerate(workings))
+def _backward(seen: Sample, node: FlatNode) -> Iterator[str]:
+    x, dy, dparams = seen.trace.inputs[node.path], seen.trace.gradients[node.path], seen.trace.param_gradients
+    if workings := _workings(seen, node):
+        yield from (f"d {node.path}[{j}] = {text} = {_number(dy[0, j])}" for j, text in enumerate(workings))
     else:
-        yield from _values(f"d {step.path}", dy)
+        yield from _values(f"d {node.path}", dy)
     # A shared weight's gradient is a sum over its uses, so it is given once, at its owner, with no workings.
-    if step.owner != step.path:
+    if node.owner != node.path:
         return
-    alone = sum(other.owner == step.owner for other in seen.steps) == 1
-    for path in sorted(seen.params(step), reverse=True):  # `w` before `b`
-        if alone and _is_plain_dense(seen, step) and path.endswith("/w"):
+    alone = sum(other.owner == node.owner for other in seen.nodes) == 1
+    for path in sorted(seen.params(node), reverse=True):  # `w` before `b`
+        if alone and _is_plain_dense(seen, node) and path.endswith("/w"):
             for (i, j), value in np.ndenumerate(dparams[path]):
                 yield f"d {path}[{i}, {j}] = {_products([x[0, i]], [dy[0, j]])} = {_number(value)}"
         else:
             yield f"d {path} = {_array(dparams[path])}"
 
 
-def _workings(seen: Sample, step: Step) -> list[str]:
-    """How each unit's gradient follows from those downstream, where one simple step reads it."""
-    readers = [other for other in seen.steps if step.path in other.sources]
-    if len(readers) != 1 or not isinstance(seen.trace.activations[step.path], np.ndarray):
+def _workings(seen: Sample, node: FlatNode) -> list[str]:
+    """How each unit's gradient follows from those downstream, where one simple node reads it."""
+    readers = [other for other in seen.nodes if node.path in other.sources]
+    if len(readers) != 1 or not isinstance(seen.trace.activations[node.path], np.ndarray):
         return []
     (reader,) = readers
     params, dy = paths.get(seen.model.params, reader.owner), seen.trace.gradients[reader.path]
@@ -124,22 +124,22 @@ def _workings(seen: Sample, step: Step) -> list[str]:
         factors = [([slope], [d]) for slope, d in zip(slopes[0], dy[0], strict=True)]
     else:
         return []
-    # A step that is also an output has a further term, from the loss itself, and then these sums fall short.
+    # A node that is also an output has a further term, from the loss itself, and then these sums fall short.
     sums = [np.dot(a, b) for a, b in factors]
-    complete = np.allclose(sums, seen.trace.gradients[step.path][0], rtol=1e-4, atol=1e-9)
+    complete = np.allclose(sums, seen.trace.gradients[node.path][0], rtol=1e-4, atol=1e-9)
     return [_products(a, b) for a, b in factors] if complete else []
 
 
-def _is_plain_dense(seen: Sample, step: Step) -> bool:
+def _is_plain_dense(seen: Sample, node: FlatNode) -> bool:
     return (
-        type(step.layer) is Dense
-        and step.layer.connections is None
-        and seen.trace.inputs[step.path].ndim == 2
+        type(node.layer) is Dense
+        and node.layer.connections is None
+        and seen.trace.inputs[node.path].ndim == 2
     )
 
 
-def _is_elementwise(seen: Sample, step: Step) -> bool:
-    return type(step.layer) in _ELEMENTWISE and seen.trace.inputs[step.path].ndim == 2
+def _is_elementwise(seen: Sample, node: FlatNode) -> bool:
+    return type(node.layer) in _ELEMENTWISE and seen.trace.inputs[node.path].ndim == 2
 
 
 def _values(name: str, tree: Tree) -> Iterator[str]:

@@ -11,7 +11,7 @@ from jaxnet.core.layer import Layer
 from jaxnet.core.padding import without_padding
 from jaxnet.core.paths import Tree
 from jaxnet.inspection.findings import Finding
-from jaxnet.inspection.outline import Step, upstream
+from jaxnet.inspection.outline import FlatNode, upstream
 from jaxnet.inspection.sample import Sample
 from jaxnet.layers.activations import ReLU, Sigmoid, Tanh
 from jaxnet.layers.ensemble import Committee
@@ -48,22 +48,22 @@ def _first_not_finite(seen: Sample) -> Finding | None:
 def _in_order_of_computation(seen: Sample) -> Iterator[tuple[str, str, Tree]]:
     """Each weight, output, loss and gradient, with its node and a description."""
     trace = seen.trace
-    for step in seen.steps:
-        state = paths.flatten(paths.get(seen.model.state, step.owner))
-        for name, array in (seen.params(step) | state).items():
-            yield step.path, f"'{name}'", array
+    for node in seen.nodes:
+        state = paths.flatten(paths.get(seen.model.state, node.owner))
+        for name, array in (seen.params(node) | state).items():
+            yield node.path, f"'{name}'", array
         # While the loss is finite an infinite output may be meant, as a logit that rules a class out.
         if _count_bad(trace.loss):
-            real = without_padding(trace.activations[step.path], trace.masks[step.path])
-            yield step.path, "its output", real
+            real = without_padding(trace.activations[node.path], trace.masks[node.path])
+            yield node.path, "its output", real
     for name, mean in trace.raised.items():
         yield "", f"the raised loss '{name}'", mean
     yield seen.outputs[-1], "the loss of its output", trace.loss
-    for step in reversed(seen.steps):
-        if not _count_bad(trace.gradients[step.path]):
-            passed = [trace.gradients[source] for source in step.sources if source in trace.inputs]
-            own = [trace.param_gradients[path] for path in seen.params(step)]
-            yield step.path, "the gradient that its backward pass gives", (passed, own)
+    for node in reversed(seen.nodes):
+        if not _count_bad(trace.gradients[node.path]):
+            passed = [trace.gradients[source] for source in node.sources if source in trace.inputs]
+            own = [trace.param_gradients[path] for path in seen.params(node)]
+            yield node.path, "the gradient that its backward pass gives", (passed, own)
 
 
 def _count_bad(tree: Tree) -> int:
@@ -73,14 +73,14 @@ def _count_bad(tree: Tree) -> int:
 def _bad_scales(seen: Sample) -> Iterator[Finding]:
     """Judge what the first weights meet, after any fixed scaling."""
     after_weights: set[str] = set()
-    for step in seen.steps:
-        if after_weights.intersection(step.sources):
-            after_weights.add(step.path)
-        elif seen.params(step):
-            after_weights.add(step.path)
-            x = seen.trace.inputs[step.path]
-            if _minds_scale(step.layer, x) and (evidence := _bad_scale(seen.real(step.sources[0], x))):
-                yield Finding("badly scaled inputs", step.path, evidence)
+    for node in seen.nodes:
+        if after_weights.intersection(node.sources):
+            after_weights.add(node.path)
+        elif seen.params(node):
+            after_weights.add(node.path)
+            x = seen.trace.inputs[node.path]
+            if _minds_scale(node.layer, x) and (evidence := _bad_scale(seen.real(node.sources[0], x))):
+                yield Finding("badly scaled inputs", node.path, evidence)
 
 
 def _minds_scale(layer: Layer, x: Tree) -> bool:
@@ -108,38 +108,38 @@ def _bad_scale(x: np.ndarray) -> str | None:
     return None
 
 
-def _activations(seen: Sample, *kinds: type) -> Iterator[tuple[Step, Layer, np.ndarray]]:
-    """The steps with an activation of these kinds, a GLU's gate included: each with it and its outputs."""
-    for step in seen.steps:
-        if isinstance(step.layer, kinds):
-            yield step, step.layer, seen.real(step.path, seen.trace.activations[step.path])
-        elif isinstance(step.layer, GLU) and isinstance(gate := step.layer.activation, kinds):
-            _, gated_by = np.split(seen.trace.inputs[step.path], 2, axis=-1)
-            yield step, gate, seen.real(step.path, gate.apply({}, {}, gated_by)[0])
+def _activations(seen: Sample, *kinds: type) -> Iterator[tuple[FlatNode, Layer, np.ndarray]]:
+    """The nodes with an activation of these kinds, a GLU's gate included: each with it and its outputs."""
+    for node in seen.nodes:
+        if isinstance(node.layer, kinds):
+            yield node, node.layer, seen.real(node.path, seen.trace.activations[node.path])
+        elif isinstance(node.layer, GLU) and isinstance(gate := node.layer.activation, kinds):
+            _, gated_by = np.split(seen.trace.inputs[node.path], 2, axis=-1)
+            yield node, gate, seen.real(node.path, gate.apply({}, {}, gated_by)[0])
 
 
 def _dead_units(seen: Sample) -> list[Finding]:
     faults = {}
-    for step, _, y in _activations(seen, ReLU):
+    for node, _, y in _activations(seen, ReLU):
         firings = (y > 0).sum(axis=0)
         dead = firings == 0
         # Where many units fire just once, as in a wide trained layer, more inputs would wake many others.
         sparse = (firings == 1).sum() > max(_FEW_UNITS, (~dead).sum() / 5)
         if len(y) >= _FEWEST_VALUES and dead.mean() > _MOST and not sparse:
-            faults[step.path] = f"{dead.sum()} of {dead.size} units give 0 for all {len(y):,} inputs"
+            faults[node.path] = f"{dead.sum()} of {dead.size} units give 0 for all {len(y):,} inputs"
     return _at_first_node("dead units", faults)
 
 
 def _saturated_units(seen: Sample) -> list[Finding]:
     faults = {}
-    for step, layer, y in _activations(seen, Sigmoid, Tanh, RNN, ELU):
+    for node, layer, y in _activations(seen, Sigmoid, Tanh, RNN, ELU):
         flat = _relative_slope(layer, y) < _FLAT_SLOPE
         # Outputs that are sure and right are flat too, but they have hardly any error left to lose.
-        error = abs(seen.real(step.path, seen.trace.gradients[step.path]))
-        harmless = step.path in seen.outputs and error[flat].sum() < max(_SMALL_ERROR, error.sum() / 2)
+        error = abs(seen.real(node.path, seen.trace.gradients[node.path]))
+        harmless = node.path in seen.outputs and error[flat].sum() < max(_SMALL_ERROR, error.sum() / 2)
         if flat.mean() > _MOST and not harmless:
             where = f"where the slope is under {_FLAT_SLOPE:.0%} of its peak"
-            faults[step.path] = f"{flat.mean():.0%} of its values lie {where}"
+            faults[node.path] = f"{flat.mean():.0%} of its values lie {where}"
     return _at_first_node("saturated units", faults)
 
 
@@ -176,15 +176,15 @@ def _no_gradient(seen: Sample) -> Iterator[Finding]:
     gradients = seen.trace.param_gradients
     # Biases are left out, since one before a normalisation rightly gets no gradient.
     weights = [
-        (step.path, path, array)
-        for step in seen.steps
-        for path, array in seen.params(step).items()
+        (node.path, path, array)
+        for node in seen.nodes
+        for path, array in seen.params(node).items()
         if not path.endswith(("/b", "/bias"))
     ]
     # Weights that start at zero, as an adapter's do, block the gradient only until their own first update.
     at_zero = {node for node, path, array in weights if gradients[path].any() and not array.any()}
-    stops = {step.path for step in seen.steps if isinstance(step.layer, StopGradient)}
-    excused = at_zero | upstream(seen.steps, at_zero | stops)
+    stops = {node.path for node in seen.nodes if isinstance(node.layer, StopGradient)}
+    excused = at_zero | upstream(seen.nodes, at_zero | stops)
     idle = {path: node for node, path, _ in weights if node not in excused and not gradients[path].any()}
     if idle:
         last = [*idle.values()][-1]

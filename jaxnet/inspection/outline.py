@@ -1,4 +1,4 @@
-"""A network of nested graphs, read as one flat list of steps."""
+"""A network of nested graphs, read as one flat list of nodes."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -17,8 +17,8 @@ from jaxnet.runtime.model import Model
 Sources = tuple[str, ...]
 
 
-class Step(NamedTuple):
-    """A node, the path of its parameters, and the earlier steps or inputs of the network that feed it."""
+class FlatNode(NamedTuple):
+    """A node, the path of its parameters, and the earlier nodes or inputs of the network that feed it."""
 
     path: str
     layer: Layer
@@ -56,13 +56,13 @@ def as_graph(model: Model) -> tuple[Graph, Model]:
     return graph, Model(graph, params, state, model.columns)
 
 
-def outline(net: Graph, depth: int | None = None) -> list[Step]:
-    """The steps in running order. A graph that lies `depth` levels down counts as one step."""
+def outline(net: Graph, depth: int | None = None) -> list[FlatNode]:
+    """The nodes in running order. A graph that lies `depth` levels down counts as one node."""
 
-    steps = []
+    flat = []
 
     def visit(graph: Graph, prefix: str, origins: dict[str, Sources]) -> Sources:
-        """Add a graph's steps, and give those that make its output. `origins` has those behind each name."""
+        """Add a graph's nodes, and give those that make its output. `origins` has those behind each name."""
         for node in graph.nodes:
             path, given = paths.join(prefix, node.name), [origins[name] for name in node.sources]
             if is_graph(node.layer) and path.count("/") + 1 != depth:
@@ -72,19 +72,19 @@ def outline(net: Graph, depth: int | None = None) -> list[Step]:
                 origins[node.name] = visit(node.layer, path, dict(zip(names, given, strict=True)))
             else:
                 origins[node.name] = (path,)
-                steps.append(Step(path, node.layer, walk.owner(net, path), _merged(given)))
+                flat.append(FlatNode(path, node.layer, walk.owner(net, path), _merged(given)))
         return _merged(origins[name.partition(".")[0]] for name in as_tuple(graph.outputs))
 
     visit(net, "", {name: (name,) for name in as_tuple(net.inputs)})
-    return steps
+    return flat
 
 
-def upstream(steps: list[Step], targets: Iterable[str]) -> set[str]:
+def upstream(nodes: list[FlatNode], targets: Iterable[str]) -> set[str]:
     """Everything that feeds any of the targets, directly or not."""
     targets, found = set(targets), set()
-    for step in reversed(steps):
-        if step.path in targets or step.path in found:
-            found.update(step.sources)
+    for node in reversed(nodes):
+        if node.path in targets or node.path in found:
+            found.update(node.sources)
     return found
 
 

@@ -65,7 +65,7 @@ def report(
         path: the file to write on this machine. Missing folders are made.
         x: inputs, as for `fit`.
         y: the targets, if the loss takes any.
-        loss: the loss of training. Leave it out if layers raise the only ones.
+        loss: the loss of training. Leave it out if there are only auxiliary losses.
         mask: of shape `(rows, positions)`, true at real positions and false at padding.
         classes: the name of each class.
         title: the page's heading.

@@ -14,7 +14,7 @@ from jaxnet.core.paths import Tree
 from jaxnet.core.routing import as_tuple
 from jaxnet.gradients.objective import Batch
 from jaxnet.gradients.terms import Losses
-from jaxnet.inspection.outline import Step, as_graph, fixed_key, outline
+from jaxnet.inspection.outline import FlatNode, as_graph, fixed_key, outline
 from jaxnet.inspection.trace import Trace, objective_of, sweeps
 from jaxnet.runtime.chunks import take
 from jaxnet.runtime.cost import row_cost
@@ -28,17 +28,17 @@ _MOST_BYTES = 2**29
 
 @dataclass(frozen=True)
 class Sample:
-    """A model as a graph, with its steps, the names of its outputs' nodes, and a trace of NumPy arrays."""
+    """A model as a graph, with its nodes, the names of its outputs' nodes, and a trace of NumPy arrays."""
 
     model: Model
-    steps: list[Step]
+    nodes: list[FlatNode]
     outputs: list[str]
     trace: Trace
 
-    def params(self, step: Step) -> dict[str, np.ndarray]:
-        """The parameters that a step uses, by path."""
-        own = paths.flatten(paths.get(self.model.params, step.owner))
-        return {paths.join(step.owner, name): np.asarray(value) for name, value in own.items()}
+    def params(self, node: FlatNode) -> dict[str, np.ndarray]:
+        """The parameters that a node uses, by path."""
+        own = paths.flatten(paths.get(self.model.params, node.owner))
+        return {paths.join(node.owner, name): np.asarray(value) for name, value in own.items()}
 
     def real(self, path: str, values: Tree) -> Float[np.ndarray, "values units"]:
         """Values that line up with a node's output, at all real positions. Of several arrays, the first."""
@@ -49,12 +49,12 @@ class Sample:
 
     @cached_property
     def flow(self) -> dict[str, float]:
-        """The norm of the gradient that reaches each step with parameters."""
-        return {s.path: _norm(self.trace.gradients[s.path]) for s in self.steps if self.params(s)}
+        """The norm of the gradient that reaches each node with parameters."""
+        return {s.path: _norm(self.trace.gradients[s.path]) for s in self.nodes if self.params(s)}
 
     @cached_property
     def first_gradient(self) -> float:
-        """The norm of the gradient at the outputs or, if layers raise the only losses, nearest to those."""
+        """The norm of the gradient at the outputs or, if all losses are auxiliary, nearest to those."""
         at_outputs = _norm([self.trace.gradients[name] for name in self.outputs])
         if at_outputs or not self.trace.raised:
             return at_outputs

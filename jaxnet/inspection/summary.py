@@ -1,4 +1,4 @@
-"""A table of a network's nodes. Nothing is computed: shapes and costs are read from the traced program."""
+"""A table of a network's nodes. Nothing is computed: shapes and costs are read from the jaxpr."""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from jaxnet.core.paths import Tree
 from jaxnet.core.routing import as_tuple
 from jaxnet.gradients.objective import Batch
 from jaxnet.inspection import tables
-from jaxnet.inspection.outline import Sources, Step, as_graph, fixed_key, outline
+from jaxnet.inspection.outline import FlatNode, Sources, as_graph, fixed_key, outline
 from jaxnet.inspection.trace import sweeps
 from jaxnet.layers.attention import Attention
 from jaxnet.runtime.cost import row_cost
@@ -104,24 +104,24 @@ def summary(net: Layer | Model, x: Any, *, depth: int | None = None) -> Summary:
     graph, model = as_graph(net)
     shapes = jax.eval_shape(lambda model, x: sweeps(None, False, model, Batch(x), fixed_key()), model, x)
 
-    def row(step: Step) -> Row:
-        params, state = paths.get(model.params, step.owner), paths.get(model.state, step.owner)
-        cost = row_cost(step.layer, params, state, shapes.inputs[step.path])
-        count = _count(params) if step.owner == step.path else 0
+    def row(node: FlatNode) -> Row:
+        params, state = paths.get(model.params, node.owner), paths.get(model.state, node.owner)
+        cost = row_cost(node.layer, params, state, shapes.inputs[node.path])
+        count = _count(params) if node.owner == node.path else 0
         flops = 0 if cost[:2] == (1, 1) else round(cost.flops)  # `row_cost` reports no work as 1
-        return Row(_label(step), step.sources, describe(shapes.activations[step.path]), count, flops)
+        return Row(_label(node), node.sources, describe(shapes.activations[node.path]), count, flops)
 
     inputs = {
         name: Row("input", (), describe(shapes.activations[name]), 0, 0) for name in as_tuple(graph.inputs)
     }
-    return Summary(inputs | {step.path: row(step) for step in outline(graph, depth)})
+    return Summary(inputs | {node.path: row(node) for node in outline(graph, depth)})
 
 
-def _label(step: Step) -> str:
-    label = type(step.layer).__name__
-    if isinstance(step.layer, Attention) and step.layer.adapters:
+def _label(node: FlatNode) -> str:
+    label = type(node.layer).__name__
+    if isinstance(node.layer, Attention) and node.layer.adapters:
         label += " with LowRank"
-    return label if step.owner == step.path else f"{label} (shares {step.owner})"
+    return label if node.owner == node.path else f"{label} (shares {node.owner})"
 
 
 def _count(params: Tree) -> int:

@@ -32,10 +32,10 @@ class Trace:
         activations: the network's inputs, by name, and the output of every node, by path.
         inputs: what each node was given.
         masks: where each activation is real, or None if it has no padding.
-        loss: the mean loss, including what layers raised. None if there is no loss.
+        loss: the mean loss, including auxiliary losses. None if there is no loss.
         gradients: the gradient of the loss for each activation. Integers have None.
         param_gradients: the gradient of the loss for each parameter.
-        raised: the mean of each loss that a layer raised, by name and without its weight.
+        raised: the mean of each auxiliary loss, by name and without its weight.
     """
 
     activations: dict[str, Tree]
@@ -84,7 +84,7 @@ def trace(
 
     Returns:
         A `Trace`, with the dicts `activations`, `inputs`, `masks`, `gradients` and `param_gradients` by
-        path, the `loss`, and what was `raised` by name. A gradient has the shape of its value.
+        path, the `loss`, and auxiliary losses by name in `raised`. A gradient has its value's shape.
 
     Examples:
         The ReLU turns off the second unit, so no gradient reaches that unit's weight.
@@ -136,13 +136,13 @@ def sweeps(
     if objective is None or not (objective.terms or ctx.aux_losses):
         return forward
 
-    loss, dy, raised = 0, zero_filled(done.y, None), {}
+    loss, dy, aux_means = 0, zero_filled(done.y, None), {}
     if objective.terms:
         outputs = batch._replace(x=done.y, mask=done.mask)
         scorer = replace(objective, net=_Outputs(), manual=True)
         loss, _, _, dy = scorer.gradient(floats(done.y), {}, outputs, None, scoring)
     for one in ctx.aux_losses:
-        raised[str(one.name)] = raised.get(one.name, 0) + one.mean(scoring)
+        aux_means[str(one.name)] = aux_means.get(one.name, 0) + one.mean(scoring)
     dparams, found = _backward(net, model.params, done.cache, dy)
     return replace(
         forward,
@@ -153,7 +153,7 @@ def sweeps(
             for node, _ in walk.layers(net)
             for name, gradient in paths.flatten(paths.get(dparams, node)).items()
         ),
-        raised=raised,
+        raised=aux_means,
     )
 
 
@@ -201,7 +201,7 @@ def _backward(net: Graph, params: Params, cache: Record, dy: Tree) -> tuple[Para
     """`backward_sweep`, repeated inside each nested graph. Under `jit` the repeated work is merged."""
     dparams, found = net.backward_sweep(params, cache, dy)
     for node in net.nodes:
-        if is_graph(node.layer) and (found.get(node.name) is not None or node.name in cache.raising):
+        if is_graph(node.layer) and (found.get(node.name) is not None or node.name in cache.with_aux_loss):
             dy = zero_filled(cache.values[node.name], found.get(node.name))
             _, inner = _backward(node.layer, paths.get(params, node.owner), cache.caches[node.name], dy)
             found |= {paths.join(node.name, path): gradient for path, gradient in inner.items()}

@@ -58,7 +58,7 @@ class Dropout(Layer):
 
 
 def _uniform(key: PRNGKeyArray, shape: tuple[int, ...], first_row: Any) -> Values:
-    """Uniform draws from a keyed hash of each position in the whole batch, whatever piece of it this is.
+    """Uniform draws from a keyed hash of each position in the whole batch, whichever microbatch this is.
 
     On a CPU, JAX's own generator costs more than the dense layer before it; this fuses with its neighbours.
     """

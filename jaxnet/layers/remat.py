@@ -35,8 +35,8 @@ class Remat(Wrapper):
         def block(params: Params, state: State, x: Tree, ctx: Context) -> tuple[Pass, list[AuxLoss]]:
             return self.layer.run(params, state, x, ctx)._replace(cache=None), ctx.aux_losses
 
-        done, raised = jax.checkpoint(block)(params, state, x, ctx)
-        ctx.aux_losses.extend(raised)
+        done, aux_losses = jax.checkpoint(block)(params, state, x, ctx)
+        ctx.aux_losses.extend(aux_losses)
         return done._replace(cache=Replay(state, x, ctx))
 
     def backward(self, params: Params, cache: Replay, dy: Tree) -> tuple[Params, Tree]:

@@ -1,4 +1,4 @@
-"""What a forward pass costs, read from its traced program without running it."""
+"""What a forward pass costs, read from its jaxpr without running it."""
 
 import math
 from typing import Any, NamedTuple
@@ -28,29 +28,29 @@ class Cost(NamedTuple):
 def row_cost(net: Layer, params: Params, state: State, x: Tree) -> Cost:
     try:
         return _cost(net, params, state, with_rows(x, _ROWS))
-    except Exception:  # the network takes just so many rows, or will fail again on the user's own shapes
+    except Exception:  # the network may need a fixed number of rows; any other error recurs below
         pass
     return _cost(net, params, state, spec(x))
 
 
 @remembered
 def _cost(net: Layer, params: Params, state: State, x: Tree) -> Cost:
-    program, _ = traces.trace(lambda key, *args: net.apply(*args, key=key), any_key(), params, state, x)
+    jaxpr, _ = traces.trace(lambda key, *args: net.apply(*args, key=key), any_key(), params, state, x)
     rows = max(leaf.shape[0] for leaf in jax.tree.leaves(x))
-    return program_cost(program, rows)._replace(
+    return program_cost(jaxpr, rows)._replace(
         weights=sum(array.size for array in jax.tree.leaves(params)),
         input_bytes=sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(x)) / rows,
     )
 
 
-def program_cost(program: Any, rows: int) -> Cost:
-    flops, size = _measure(program.jaxpr)
+def program_cost(jaxpr: Any, rows: int) -> Cost:
+    flops, size = _measure(traces.body(jaxpr))
     return Cost(max(flops / rows, 1), max(size / rows, 1))
 
 
-def _measure(program: Any) -> tuple[float, float]:
+def _measure(jaxpr: Any) -> tuple[float, float]:
     flops = size = 0
-    for equation in program.eqns:
+    for equation in jaxpr.eqns:
         inner = [getattr(p, "jaxpr", p) for p in jax.tree.leaves(equation.params)]
         for inner_flops, inner_size in (_measure(p) for p in inner if hasattr(p, "eqns")):
             flops += inner_flops * equation.params.get("length", 1)

@@ -47,14 +47,14 @@ def compiled(function: Callable[..., Any], one_thread: bool = False, **options: 
     """`jax.jit` for a whole program. JAX refuses compiler options in a program that another one calls.
 
     Args:
-        one_thread: keep XLA from sharing loops among threads, as the program is brief or the cores are busy.
+        one_thread: keep XLA from sharing loops among threads, for short work or when the cores are busy.
     """
     chosen = CPU_OPTIONS | (_ONE_THREAD if one_thread else {})
     return jax.jit(function, compiler_options=chosen if on_cpu() else {}, **options)
 
 
 def poll(arrays: Sequence[jax.Array]) -> None:
-    """Stay awake for a result that is about to arrive: waking from sleep would take longer than it does."""
+    """Busy-wait briefly for arrays. For short work, waking a blocked thread takes longer than the work."""
     if sys.platform == "win32":
         return
     deadline = time.perf_counter() + _POLL_SECONDS

@@ -45,7 +45,7 @@ def folded(net: Layer, params: Params, state: State) -> Layer:
 
 
 def _extended(finish: Finish, layer: Layer, params: Params, state: State) -> Finish | None:
-    """The finish followed by a layer, if the kernel can do both."""
+    """One `Finish` that does `finish` and then the layer, or None if the kernel has no such form."""
     if layer.folds_as == "rectifier":
         return finish._replace(rectify=True)
     if layer.folds_as != "scale" or finish.rectify or finish.scale is not None:
@@ -58,7 +58,7 @@ def _extended(finish: Finish, layer: Layer, params: Params, state: State) -> Fin
 
 @dataclass(frozen=True)
 class _Finished(Layer):
-    """A dense layer or a convolution, with a finish in place of its bias."""
+    """A dense layer or a convolution, whose bias is replaced by a `Finish`: a bias, a scale and a ReLU."""
 
     layer: Any
     finish: Finish
@@ -72,7 +72,7 @@ class _Finished(Layer):
 
 @dataclass(frozen=True)
 class _Done(Layer):
-    """Stands where a layer was, whose work the product before it has done."""
+    """The identity, in place of a layer that has been folded into the product before it."""
 
     def run(self, params: Params, state: State, x: Tree, ctx: Context) -> Pass:
         return Pass(x, state, None, ctx.mask)

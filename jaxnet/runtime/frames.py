@@ -12,7 +12,7 @@ Columns = tuple[tuple[str, tuple[str, ...]], ...]
 
 
 def _names(data: Any) -> tuple[str, ...]:
-    """Those of a pandas, polars or pyarrow frame, if they tell its columns apart."""
+    """The column names of a pandas, polars or pyarrow frame, if they are distinct strings."""
     names = tuple(getattr(data, "column_names", getattr(data, "columns", ())))
     return names if all(isinstance(name, str) for name in names) and len(set(names)) == len(names) else ()
 

@@ -2,7 +2,7 @@
 
 Identity or equality would be wrong both ways. Two calls of `optax.adam(1e-3)` give different objects for one
 computation, and one function gives different computations if it reads a variable that has changed. So code is
-traced and known by its jaxpr's fingerprint. Library code is spared the trace, as its `static_key` tells as much.
+traced and known by its jaxpr's fingerprint. Library code is known by its `static_key`, without a trace.
 """
 
 import functools

@@ -27,7 +27,7 @@ def check_weights(net: Layer, params: Params, state: State, x: Tree) -> None:
                     raise ShapeError(problem[0])
 
     jax.eval_shape(lambda *args: spied(net, check).run(*args).y, params, state, x, Context(False, any_key()))
-    if problems:  # the layer itself has had its say first, as it is more often the input that is wrong
+    if problems:  # raised after the forward pass, whose own errors about the input are likelier to be right
         raise problems[0]
 
 

@@ -126,7 +126,7 @@ def gradient_flow(
         model: a `Model`.
         x: inputs, as for `fit`.
         y: the targets, if the loss takes any.
-        loss: the loss of training. Leave it out if layers raise the only ones.
+        loss: the loss of training. Leave it out if there are only auxiliary losses.
         mask: of shape `(rows, positions)`, true at real positions and false at padding.
         label: the line's name in a legend, for comparing several models on the same axes.
         ax: the axes to draw on. By default, those of a new figure.
