@@ -1,6 +1,9 @@
 """`fit`, `fit_many`, `evaluate` and `model(x)` give what a plain loop gives, or refuse for a true reason."""
 
 import inspect
+import os
+import subprocess
+import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +14,17 @@ import optax
 import oracle
 import pytest
 from helpers import CE, MSE, assert_close, blobs
+from plain_path import (
+    Sparse,
+    UnitGradient,
+    Witness,
+    around,
+    assert_as_the_oracle,
+    clipped_dense,
+    for_the_oracle,
+    force_replicas,
+    require_kernel,
+)
 
 import jaxnet as jn
 
@@ -111,7 +125,8 @@ def check_against_the_oracle(seed, monkeypatch):
     if options.pop("stream", None) and not weighted:
         given = {"x": oracle.batches_of(data, size)}
     options |= given | {"loss": loss.code, "optimizer": optax.sgd(0.05, 0.5), "epochs": 2, "batch_size": size}
-    options |= {"shuffle": False, "validation": held}
+    shuffle = pick(False, True)
+    options |= {"shuffle": shuffle, "validation": held}
 
     kinds = [*units, loss]
     reasons = ["padding"] * (padded and any(kind.positions or kind.rows for kind in kinds))
@@ -120,7 +135,9 @@ def check_against_the_oracle(seed, monkeypatch):
         with pytest.raises(ValueError, match="|".join(reasons)):
             jn.fit(net, **options)
         return
-    expected, history, _ = oracle.train(net, data, loss.code, options["optimizer"], 2, size, 3, held)
+    expected, history, _ = oracle.train(
+        net, data, loss.code, options["optimizer"], 2, size, 3, held, shuffle=shuffle and "y" in given
+    )
     run = (
         jn.fit(net, seed=3, **options)
         if seed % 3
@@ -144,6 +161,168 @@ def check_against_the_oracle(seed, monkeypatch):
 @pytest.mark.parametrize("seed", [s if s < 4 else pytest.param(s, marks=pytest.mark.slow) for s in range(48)])
 def test_random_networks_losses_and_options(seed, monkeypatch):
     check_against_the_oracle(seed, monkeypatch)
+
+
+MOMENTUM = optax.sgd(0.05, 0.5)
+NOISY = around(jn.Dropout(0.3))
+
+
+def in_form(form, data, size):
+    """The data as the oracle takes it."""
+    batches = oracle.batches_of(data, size)
+    return {"arrays": data, "list": batches, "function": lambda: iter(batches)}[form]
+
+
+def fit(start, data, epochs, size, **options):
+    """`fit` on data as the oracle takes it."""
+    given = data._asdict() if isinstance(data, jn.Batch) else {"x": data}
+    options = {"loss": MSE, "optimizer": MOMENTUM, "seed": 3} | given | options
+    return jn.fit(start, epochs=epochs, batch_size=size, **options)
+
+
+def plain(net, data, epochs, size, **options):
+    return oracle.train(net, data, MSE, MOMENTUM, epochs, size, 3, shuffle=True, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "size"), [(11, 4), (11, 11), (6000, 2500)])
+def test_rows_come_in_the_oracles_order(rows, size):
+    """6,000 rows are shuffled two epochs at a time, and a single batch is not shuffled."""
+    data = jn.Batch(*np.random.default_rng(0).normal(size=(2, rows, 3)).astype(np.float32))
+    assert_as_the_oracle(fit(NOISY, data, 3, size), plain(NOISY, data, 3, size))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", ["none", "by row", "by position, under a mask"])
+@pytest.mark.parametrize("form", ["list", "function"])
+def test_sources_of_batches(form, weights):
+    rng = np.random.default_rng(1)
+    data, held = (draw_data(rng, rows, "mask" in weights, weights != "none") for rows in (11, 7))
+    if "position" in weights:
+        data = data._replace(sample_weight=3 * rng.random((11, 4), np.float32))
+    data, held = in_form(form, data, 4), in_form(form, held, 4)
+    assert_as_the_oracle(fit(NOISY, data, 2, 4, validation=held), plain(NOISY, data, 2, 4, validation=held))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["arrays", "list", "function"])
+def test_a_continued_run_is_an_unbroken_one(form, tmp_path):
+    net = around(jn.Sequential(jn.Dropout(0.3), Counting()))
+    data = in_form(form, draw_data(np.random.default_rng(2), 11, False, form == "arrays"), 4)
+    model, history, moments = expected = plain(net, data, 3, 4)
+
+    first = fit(net, data, 1, 4)
+    assert_as_the_oracle(run := fit(first, data, 2, 4), (model, {"loss": history["loss"][1:]}, moments))
+    assert_close(run.optimizer_state, moments)
+
+    stop = {"callbacks": [jn.Every(lambda run: True, steps=4)]}
+    assert fit(net, data, 3, 4, checkpoint=tmp_path / "new", **stop).steps == 4
+    assert_as_the_oracle(fit(net, data, 3, 4, checkpoint=tmp_path / "new"), expected)
+
+    assert fit(first, data, 2, 4, checkpoint=tmp_path / "continued", **stop).steps == 4
+    assert_close(fit(first, data, 2, 4, checkpoint=tmp_path / "continued").model.params, model.params)
+
+
+RULES = {"clipped": clipped_dense(3), "sparse": Sparse(), "unit gradient": UnitGradient()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rule", "form", "devices"),
+    [
+        ("clipped", "arrays", 2),
+        ("sparse", "arrays", 2),
+        ("sparse", "list", None),
+        ("unit gradient", "function", None),
+    ],
+)
+def test_a_users_backward_rule_sees_each_batch_as_it_is(rule, form, devices):
+    data = in_form(form, draw_data(np.random.default_rng(3), 11, False, False), 4)
+    run = fit(around(RULES[rule]), data, 2, 4, backprop="manual", devices=devices)
+    assert_as_the_oracle(run, plain(for_the_oracle(RULES[rule]), data, 2, 4))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("form", "backprop"), [("arrays", "manual"), ("function", None), ("list", "autodiff")]
+)
+def test_effects_are_those_of_the_plain_loop(form, backprop):
+    witness, rng = Witness(), np.random.default_rng(4)
+    net, data = around(jn.Function(witness.io)), in_form(form, draw_data(rng, 11, False, False), 4)
+    expected, seen = plain(net, data, 2, 4), witness.take()
+    assert [len(array) for array in seen] == [4, 4, 3] * 2
+    run = fit(net, data, 2, 4, backprop=backprop)
+    assert_close(witness.take(), seen)
+    assert_as_the_oracle(run, expected)
+
+
+@pytest.mark.parametrize("name", [*RULES, "io", "debug"])
+def test_microbatches_refuse_backward_rules_and_effects(name):
+    unit = RULES.get(name) or jn.Function(getattr(Witness(), name))
+    data = draw_data(np.random.default_rng(5), 8, False, False)
+    with pytest.raises(ValueError, match="accumulate"):
+        fit(around(unit), data, 1, 4, backprop="manual", accumulate=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", [Sparse(), jn.Function(jax.nn.relu)], ids=["unused backward", "custom_jvp"])
+def test_microbatches_take_gradients_that_are_linear(unit):
+    data = draw_data(np.random.default_rng(5), 8, False, False)
+    assert_as_the_oracle(fit(around(unit), data, 1, 4, accumulate=2), plain(around(unit), data, 1, 4))
+
+
+def check_replicas(count, monkeypatch):
+    """Batches of 12, 12 and 3 rows: five replicas divide neither width, and outnumber the last one's rows."""
+    counts, rng = force_replicas(monkeypatch, count), np.random.default_rng(6)
+    net = around(jn.Sequential(jn.Dropout(0.3), jn.Function(jnp.sin)))
+    data, held = draw_data(rng, 27, True, True), draw_data(rng, 7, True, True)
+
+    def assert_split():
+        assert max(counts, default=1) == count
+        counts.clear()
+
+    expected, run = plain(net, data, 2, 12, validation=held), fit(net, data, 1, 12, validation=held)
+    assert_split()
+    assert_close(run.history["val_loss"], expected[1]["val_loss"][:1])
+    assert_close(fit(run, data, 1, 12, validation=held).model.params, expected[0].params)
+    assert_split()
+
+    source = in_form("function", data, 12)
+    assert_as_the_oracle(fit(net, source, 2, 12), plain(net, source, 2, 12))
+    assert_split()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [1, 2])
+def test_replicas_share_a_batch(count, monkeypatch):
+    check_replicas(count, monkeypatch)
+
+
+FIVE_REPLICAS = """
+import conftest, pytest
+from training import test_oracle
+test_oracle.check_replicas(5, pytest.MonkeyPatch())
+"""
+
+
+@pytest.mark.slow
+def test_five_replicas_share_a_batch():
+    """Each waits for the others in one of XLA's threads, whose number is fixed when JAX starts."""
+    require_kernel()
+    environment = os.environ | {"PJRT_NPROC": "5", "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", FIVE_REPLICAS], check=True, env=environment, timeout=180)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["clipped", "sparse", "effect", "centred"])
+def test_replicas_leave_other_code_whole(name, monkeypatch):
+    counts, witness = force_replicas(monkeypatch, 2), Witness()
+    unit = (RULES | {"effect": jn.Function(witness.io), "centred": UNITS["centred"].code})[name]
+    data = draw_data(np.random.default_rng(7), 11, False, False)
+    expected, seen = plain(for_the_oracle(unit), data, 2, 8), witness.take()
+    assert_as_the_oracle(fit(around(unit), data, 2, 8, backprop="manual"), expected)
+    assert [len(array) for array in witness.take()] == [len(array) for array in seen]
+    assert max(counts, default=1) == 1
 
 
 def every_optimizer():
