@@ -21,7 +21,7 @@ from .inspection.report import report
 from .inspection.summary import summary
 from .inspection.trace import trace
 from .io.archive import FileError
-from .io.model_file import load, save
+from .io.model_file import load
 from .io.pretrained import pretrained_resnet
 from .io.pytorch import load_pytorch
 from .layers.activations import GELU, LeakyReLU, PReLU, ReLU, Sigmoid, SiLU, Softmax, Tanh
@@ -55,11 +55,11 @@ from .runtime.surgery import cut, replace
 from .training.evaluate import evaluate
 from .training.fit import fit
 from .training.options import Every
-from .training.run import DivergenceError, Run
-from .training.step.own import Step
-from .training.step.recipe import Recipe
-from .training.sweeps.fit_many import fit_many
-from .training.sweeps.runs import Runs
+from .training.own_step import Step
+from .training.recipe import Recipe
+from .training.run import DivergenceError, Run, load_run, save
+from .training.runs import Runs
+from .training.sweep import fit_many
 
 __version__: str
 
@@ -160,6 +160,7 @@ __all__ = [
     "load",
     "load_lora",
     "load_pytorch",
+    "load_run",
     "lora",
     "losses",
     "merge_lora",

@@ -18,7 +18,7 @@ from jaxnet.core.paths import Tree
 from jaxnet.generation.search import BeamSearch, Found, Logits, Sampling
 from jaxnet.generation.stepping import CannotStep, Newest, Stepper
 from jaxnet.layers.activations import Softmax
-from jaxnet.runtime.chunks import take
+from jaxnet.runtime.batching import take
 from jaxnet.runtime.model import Model
 from jaxnet.runtime.programs import Program
 

@@ -1,7 +1,8 @@
 """The loss of a whole network on a batch, and its gradient by either path."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -11,8 +12,8 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxnet.core import walk
 from jaxnet.core.arrays import add_trees, as_jax, is_float, leading, masked, spec
-from jaxnet.core.config import Config, is_library_code, is_users, parts
-from jaxnet.core.context import LAST_STEP, Scoring
+from jaxnet.core.config import Config, is_library_code
+from jaxnet.core.context import LAST_STEP, Scoring, fold_name
 from jaxnet.core.errors import ShapeError
 from jaxnet.core.layer import Context, Layer, Params, Pass, State, as_mask, pull_back
 from jaxnet.core.paths import Tree
@@ -22,19 +23,26 @@ from jaxnet.gradients.terms import Losses, Metrics, Pair, Term, Values, read_ter
 from jaxnet.gradients.weighting import in_range, row_weights
 from jaxnet.layers.shaping import Flatten, FlattenForLoss
 from jaxnet.losses.penalties import Penalty, as_penalty
-from jaxnet.runtime.calls import Call, Results, any_key, unit_calls
 from jaxnet.runtime.folding import folded
 from jaxnet.runtime.simplify import simplify
+from jaxnet.runtime.user_code import (
+    Results,
+    UserFunction,
+    any_key,
+    has_own_backward,
+    user_units,
+    without_effects,
+)
 
 Backprop = Literal["manual", "autodiff"]
 Scalar = Float[Array, ""]
 Rows = Bool[Array, " rows"] | None
-"""Marks the rows that count, where some only fill a batch."""
+"""True at a batch's real rows and false at its padding rows. None if it has none."""
 
 Totals = dict[str, Any]
 """Sums over batches, by name. `means` turns them into scores; a name in brackets is no score itself."""
 
-WEIGHT, ROWS, AUXILIARY, PENALTY = "(weight)", "(rows)", "(raised)", "(penalty)"
+WEIGHT, ROWS, AUXILIARY, PENALTY = "(weight)", "(rows)", "(auxiliary)", "(penalty)"
 
 
 class Batch(NamedTuple):
@@ -62,6 +70,16 @@ class Batch(NamedTuple):
     mask: Tree = None
 
 
+def rows_of(batch: Batch) -> int:
+    """Of a graph, those of its first array that has any: it may have no edges."""
+    return next((leaf.shape[0] for leaf in jax.tree.leaves(batch) if leaf.shape[0]), 0)
+
+
+def is_ragged(batch: Batch) -> bool:
+    """Whether the arrays differ in their rows, as a graph's nodes and edges do."""
+    return len({leaf.shape[0] for leaf in jax.tree.leaves(batch)}) > 1
+
+
 class Scored(NamedTuple):
     """One term on one batch.
 
@@ -84,6 +102,14 @@ class Scored(NamedTuple):
         # A value that does not count may be NaN, so it is selected away rather than multiplied by zero.
         values = self.values[name]
         return values.sum() if self.weight is None else masked(values * self.weight, self.weight != 0).sum()
+
+
+Divisors = Callable[[list[Scored]], list[Any]]
+
+
+def weight_sums(scored: list[Scored]) -> list[Any]:
+    """The divisors that make each term a weighted mean over the batch."""
+    return [s.weight_sum for s in scored]
 
 
 def _cleaned(gradient: Array, weight: Values | None) -> Array:
@@ -116,7 +142,7 @@ class Gradient(NamedTuple):
 
 @dataclass(frozen=True)
 class Objective(Config):
-    """What training minimises: each term's weighted mean loss, what layers raise, and a penalty.
+    """What training minimises: each term's weighted mean loss, the layers' auxiliary losses, and a penalty.
 
     Attributes:
         exact: the paths of weights that stay in float32 under `bfloat16`.
@@ -147,13 +173,13 @@ class Objective(Config):
         step: Any = LAST_STEP,
         mean_weight: Any = None,
     ) -> Scoring:
-        """How the rows of a batch count in the losses that layers raise.
+        """How the rows of a batch count in auxiliary losses.
 
         Args:
             mean_weight: that of a row in all the data. By default the batch's own is taken.
         """
         weights = None
-        if batch.sample_weight is not None and not is_library_code(self.net):  # built-in layers raise nothing
+        if batch.sample_weight is not None and not is_library_code(self.net):  # built-in layers add no losses
             by_position = any(w.ndim > 1 for w in jax.tree.leaves(batch.sample_weight))
             real = self.real(params, state, batch) if by_position else [None] * len(self.terms)
             weights = row_weights(self.terms, batch.sample_weight, real or [batch.mask])
@@ -170,10 +196,23 @@ class Objective(Config):
         """For each term, which of its values stem from real positions, or None if all do."""
         if batch.mask is None or not self.terms:
             return [None] * len(self.terms)
-        # Only the masks of this pass are used, so the compiler drops the rest of it.
-        ctx = Context(False, jax.random.key(0), batch.mask, scoring=Scoring())
-        scored = self.scored(self.net.run(params, state, batch.x, ctx), batch, None, LAST_STEP)
-        return [t.real(s.pair, s.values["loss"], LAST_STEP) for t, s in zip(self.terms, scored, strict=True)]
+
+        def masks(scored: list[Scored]) -> list[Any]:
+            pairs = zip(self.terms, scored, strict=True)
+            return [term.real(s.pair, s.values["loss"], LAST_STEP) for term, s in pairs]
+
+        return self.dry_run(params, state, batch, None, masks)
+
+    def dry_run(
+        self, params: Params, state: State, batch: Batch, rows: Rows, read: Callable[[list[Scored]], Tree]
+    ) -> Tree:
+        """What `read` takes from a pass: masks, weights or counts. The compiler drops the rest of it."""
+
+        def run(params: Params, state: State, batch: Batch, rows: Rows) -> Tree:
+            ctx = Context(False, jax.random.key(0), batch.mask, scoring=Scoring())
+            return read(self.scored(self.net.run(params, state, batch.x, ctx), batch, rows, LAST_STEP))
+
+        return without_effects(self, run)(params, state, batch, rows)
 
     def scored(self, done: Pass, batch: Batch, rows: Rows, step: Any) -> list[Scored]:
         """Each term's values for a forward pass, with their weights."""
@@ -197,29 +236,26 @@ class Objective(Config):
         key: PRNGKeyArray | None,
         scoring: Scoring,
         rows: Rows = None,
-        divisors: Callable[[list[Scored]], list[Any]] | None = None,
+        divisors: Divisors = weight_sums,
     ) -> Gradient:
         """A batch in training mode, without the penalty.
 
         Args:
-            divisors: gives what each term's weighted sum is divided by, if not the sum of the weights.
+            divisors: gives what each term's weighted sum is divided by.
         """
         net = mixed(self.net, self.exact, self.manual) if self.bfloat16 else self.net
 
         def forward(params: Params) -> tuple[Scalar, tuple[State, Totals, Any]]:
             ctx = Context(True, key, batch.mask, scoring=scoring)
             done = net.run(params, state, batch.x, ctx)
+            if not self.manual and jax.tree.leaves((rows, batch.sample_weight, done.mask)):
+                done = done._replace(y=self._guarded(done, batch, rows))
             scored = self.scored(done, batch, rows, scoring.step)
-            if not self.manual and any(s.weight is not None for s in scored):
-                scored = self.scored(
-                    done._replace(y=self._guarded(done.y, scored)), batch, rows, scoring.step
-                )
-            sizes = divisors(scored) if divisors else [s.weight_sum for s in scored]
-            scales = [1 / jnp.where(size > 0, size, 1) for size in sizes]
+            scales = [1 / jnp.where(size > 0, size, 1) for size in divisors(scored)]
             losses = [s.total("loss") * scale for s, scale in zip(scored, scales, strict=True)]
             losses += [ctx.aux_total()] if ctx.aux_losses else []
             if not losses:
-                raise ValueError("there is no loss: pass loss=, or let a layer raise one with ctx.add_loss")
+                raise ValueError("there is no loss: pass loss=, or let a layer add one with ctx.add_loss")
             totals = self._totals(scored, ctx, batch)
             loss = sum(losses[1:], losses[0])
             return loss, (done.state, totals, (done, scored, scales) if self.manual else None)
@@ -254,8 +290,10 @@ class Objective(Config):
         """The result with the penalty added to its loss and its gradient."""
         if self.penalty is None:
             return found
-        value = self.penalty(params)
-        slopes = self.penalty.backward(params) if self.manual else jax.grad(self.penalty)(params)
+        if self.manual:
+            value, slopes = self.penalty(params), self.penalty.backward(params)
+        else:
+            value, slopes = jax.value_and_grad(self.penalty)(params)
         totals = found.totals | {PENALTY: value}
         return Gradient(found.loss + value, found.state, totals, add_trees(found.grads, slopes))
 
@@ -269,45 +307,69 @@ class Objective(Config):
                 mean = totals[term.name(metric.name)] / weight
                 means[term.name(metric.name)] = metric.finish(mean) if metric.finish else mean
         # AUXILIARY names the weighted sum of the auxiliary losses, and is the prefix of each one's name.
-        raised = {
+        auxiliary = {
             name.removeprefix(AUXILIARY): total / _or_nan(totals[ROWS])
             for name, total in totals.items()
             if name.startswith(AUXILIARY)
         }
-        loss = sum((means[term.name("loss")] for term in self.terms), raised.pop("", 0))
-        if taken := raised.keys() & {"loss", "penalty", *means}:
+        loss = sum((means[term.name("loss")] for term in self.terms), auxiliary.pop("", 0))
+        if taken := auxiliary.keys() & {"loss", "penalty", *means}:
             raise ValueError(
-                f"a layer raises a loss named '{min(taken)}', which the history uses already. Rename it"
+                f"a layer adds a loss named '{min(taken)}', which the history uses already. Rename it"
             )
-        return {"loss": loss} | {name: mean for name, mean in means.items() if name != "loss"} | raised
+        return {"loss": loss} | {name: mean for name, mean in means.items() if name != "loss"} | auxiliary
 
-    def calls(self, params: Params, state: State, batch: Batch, train: bool) -> list[Call]:
+    def user_functions(self, params: Params, state: State, batch: Batch, train: bool) -> list[UserFunction]:
         """The user's own units, losses, metrics and penalty."""
         if is_library_code(self) and not walk.mixes_rows(self.net):
             return []
         ctx = Context(train, any_key(), batch.mask, scoring=Scoring())
-        calls, done = unit_calls(self.net, params, state, batch.x, ctx, self.manual if train else None)
+        functions, done = user_units(self.net, params, state, batch.x, ctx, self.manual if train else None)
         for term in self.terms:
             pair = jax.eval_shape(term.pair, done.y, batch.y, done.mask)
-            calls += [self._call(term, name, pair, train) for name in term.users_functions(LAST_STEP)]
+            functions += [self._score(term, name, pair, train) for name in term.users_functions(LAST_STEP)]
         if train and (penalty := self.penalty) is not None and not is_library_code(penalty):
-            calls.append(
-                Call(
-                    "the penalty", lambda p, _: Results(None, (penalty(p), penalty.backward(p))), spec(params)
-                )
+            function = UserFunction(
+                "the penalty",
+                lambda params, _: Results(None, (penalty(params), penalty.backward(params))),
+                spec(params),
+                differentiated=True,
+                own_backward=self.manual and has_own_backward(penalty),
             )
-        return calls
+            functions.append(function)
+        return functions
 
-    def _call(self, term: Term, name: str, pair: Pair, train: bool) -> Call:
+    def _score(self, term: Term, name: str, pair: Pair, train: bool) -> UserFunction:
+        """A user's loss or metric."""
+        differentiated = train and name == "loss"
+
         def function(step: Any, given: Tree) -> Results:
             outputs, targets = given
             values = term.per_example(name, term.functions(step)[name], outputs, targets)
-            slopes = (
-                term.loss.at(step).backward(outputs, targets, values) if train and name == "loss" else None
-            )
+            slopes = term.loss.at(step).backward(outputs, targets, values) if differentiated else None
             return Results((values, slopes))
 
-        return Call(term.title(name), function, spec(0), pair[:2])
+        return UserFunction(
+            term.title(name),
+            function,
+            spec(0),
+            pair[:2],
+            differentiated=differentiated,
+            own_backward=differentiated and self.manual and has_own_backward(term.loss),
+        )
+
+    def stays_manual(self, functions: Sequence[UserFunction]) -> bool:
+        """Whether to use the hand-written backward passes, given the user's functions in training.
+
+        That path runs a function without a backward a second time, for `jax.vjp`, which would repeat effects.
+        """
+        repeated = [f.name for f in functions if f.differentiated and not f.own_backward and f.has_effects]
+        if self.manual and repeated and has_own_backward(self):
+            raise ValueError(
+                f'{repeated[0]} has effects, such as a print or a callback, and backprop="manual" would run it '
+                'twice to find its gradient. Write a backward for it too, or pass backprop="autodiff"'
+            )
+        return self.manual and not repeated
 
     def _totals(self, scored: list[Scored], ctx: Context, batch: Batch) -> Totals:
         totals = {}
@@ -316,20 +378,33 @@ class Objective(Config):
                 term.name(name): s.total(name) for name in s.values
             }
         if ctx.aux_losses and (scoring := ctx.scoring):
-            rows = divisor = len(jax.tree.leaves(batch)[0])
+            rows = divisor = rows_of(batch)
             if scoring.weights is not None:
                 rows, divisor = scoring.weights.sum(), scoring.divisor
             totals |= {ROWS: rows, AUXILIARY: ctx.aux_total() * divisor}
-            for raised in ctx.aux_losses:
-                name = AUXILIARY + raised.name
-                totals[name] = totals.get(name, 0) + raised.mean(scoring) * divisor
+            for loss in ctx.aux_losses:
+                name = AUXILIARY + loss.name
+                totals[name] = totals.get(name, 0) + loss.mean(scoring) * divisor
         return totals
 
-    def _guarded(self, y: Tree, scored: list[Scored]) -> Tree:
-        for term, s in zip(self.terms, scored, strict=True):
-            part = jax.tree.map(lambda o, s=s: _guarded(o, s.weight) if is_float(o) else o, term.part(y))
+    def _guarded(self, done: Pass, batch: Batch, rows: Rows) -> Tree:
+        """The outputs, through which no NaN comes back from a target that does not count."""
+
+        def weights(done: Pass, batch: Batch, rows: Rows) -> list[Values | None]:
+            return [s.weight for s in self.scored(done, batch, rows, LAST_STEP)]
+
+        y, outputs = done.y, done._replace(state=None, cache=None)
+        for term, weight in zip(
+            self.terms, without_effects(self.terms, weights)(outputs, batch, rows), strict=True
+        ):
+            part = jax.tree.map(lambda o, w=weight: _guarded(o, w) if is_float(o) else o, term.part(y))
             y = y | {term.output: part} if term.output else part
         return y
+
+
+def validation_key() -> PRNGKeyArray:
+    """The fixed key for layers that draw in evaluation, so that scores from different epochs compare."""
+    return fold_name(jax.random.key(0), "(validation)")
 
 
 def _or_nan(weight: Any) -> np.ndarray:
@@ -365,10 +440,7 @@ def make_objective(
     terms, penalty = read_terms(net, loss, metrics), as_penalty(penalty)
     if backprop is None:
         # The manual path is the faster one, but a backward that the user wrote runs only on request.
-        unchecked = any(
-            is_users(p, name) for p in parts((net, terms, penalty)) for name in ("backward", "slope")
-        )
-        backprop = "autodiff" if unchecked else "manual"
+        backprop = "autodiff" if has_own_backward((net, terms, penalty)) else "manual"
     return Objective(_keeping_masks(simplify(net), terms), terms, penalty, backprop == "manual", bfloat16)
 
 
@@ -392,7 +464,7 @@ def value_and_grad(
 
     $$L = \frac{\sum_i w_i l_i}{\sum_i w_i} + \text{penalty}$$
 
-    Losses that layers raise are added too. The function is not compiled, so wrap it in `jax.jit`.
+    Auxiliary losses, from `add_loss`, are added too. The function is not compiled, so wrap it in `jax.jit`.
 
     Args:
         net: the network.
@@ -431,8 +503,13 @@ def value_and_grad(
         x, y = as_jax(x), as_jax(y)
         weights = jax.tree.map(in_range, sample_weight, is_leaf=lambda part: isinstance(part, list))
         batch = Batch(x, y, as_jax(weights), as_mask(mask, x))
-        scoring = objective.scoring(params, state, batch, step=step)
-        found = objective.penalized(params, objective.gradient(params, state, batch, key, scoring))
+        chosen = objective
+        # Outside `jit` a function may branch on values. It then has no trace to read.
+        with contextlib.suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+            functions = objective.user_functions(params, state, batch, train=True) if objective.manual else []
+            chosen = replace(objective, manual=objective.stays_manual(functions))
+        scoring = chosen.scoring(params, state, batch, step=step)
+        found = chosen.penalized(params, chosen.gradient(params, state, batch, key, scoring))
         return (found.loss, found.state), found.grads
 
     return step

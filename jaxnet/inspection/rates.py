@@ -10,17 +10,17 @@ from jaxtyping import Float
 
 from jaxnet.core.errors import require_count
 from jaxnet.core.layer import Layer
-from jaxnet.gradients.objective import Batch
+from jaxnet.gradients.objective import Batch, is_ragged, rows_of
 from jaxnet.gradients.terms import Losses
 from jaxnet.inspection import tables
 from jaxnet.inspection.sample import some_rows
 from jaxnet.runtime.model import Model
-from jaxnet.training.data.examples import is_ragged, read_batch, rows_of
+from jaxnet.training.data import read_batch
 from jaxnet.training.evaluate import evaluate
 from jaxnet.training.options import Optimizer
+from jaxnet.training.recipe import Recipe
 from jaxnet.training.run import Run
-from jaxnet.training.step.recipe import Recipe
-from jaxnet.training.sweeps.fit_many import fit_many
+from jaxnet.training.sweep import fit_many
 
 _RATES = tuple(np.geomspace(1e-5, 10, 13))
 

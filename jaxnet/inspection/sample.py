@@ -8,19 +8,20 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxnet.core import paths, walk
+from jaxnet.core import paths
 from jaxnet.core.context import LAST_STEP
 from jaxnet.core.paths import Tree
 from jaxnet.core.routing import as_tuple
-from jaxnet.gradients.objective import Batch
+from jaxnet.gradients.objective import Batch, rows_of
 from jaxnet.gradients.terms import Losses
 from jaxnet.inspection.outline import FlatNode, as_graph, fixed_key, outline
 from jaxnet.inspection.trace import Trace, objective_of, sweeps
-from jaxnet.runtime.chunks import take
+from jaxnet.runtime.batching import take
 from jaxnet.runtime.cost import row_cost
 from jaxnet.runtime.model import Model
 from jaxnet.runtime.programs import Program
-from jaxnet.training.data.examples import Examiner, is_ragged, read_batch, rows_of
+from jaxnet.training.data import Dataset, read_batch
+from jaxnet.training.targets import TargetChecker
 
 _MOST_ROWS = 512
 _MOST_BYTES = 2**29
@@ -67,9 +68,10 @@ def sample(
     """Trace all rows or, if they are many, a random few. Schedules stand at `step`."""
     objective = objective_of(model, y, loss)
     batch = read_batch(model.net, Batch(x, y, None, mask), "", model.columns)
-    batch = Examiner(objective, model).examine(batch).batch
+    data = Dataset(batch, TargetChecker(objective, model))
+    batch = data.batch
     size = row_cost(model.net, model.params, model.state, batch.x).bytes
-    if not (is_ragged(batch) or walk.mixes_rows(model.net)):  # edges refer to nodes by their rows
+    if not data.indivisible:  # edges refer to nodes by their rows
         batch = some_rows(batch, int(np.clip(_MOST_BYTES / size, 2, _MOST_ROWS)))
     program = Program(_sweeps, (objective, train, model.net))
     traced = jax.device_get(program(model.params, model.state, batch, fixed_key(), np.int32(step)))

@@ -84,18 +84,12 @@ def _fetched(array: Any) -> np.ndarray:
     return on_host(array)
 
 
-def entries(path: FilePath) -> list[str]:
-    """The names of a file's entries, without reading its arrays."""
-    return [*Archive(path, arrays=False)._contents]
-
-
 class Archive:
     """The entries of a file that is known to be intact.
 
     Args:
         custom: the user's own classes and functions, which are all that a file may name beyond jaxnet's.
         place: takes each array with its name as it is read, so that a device's copy can replace it.
-        arrays: false to read the description alone, unchecked.
     """
 
     def __init__(
@@ -103,7 +97,6 @@ class Archive:
         path: FilePath,
         custom: Iterable[Any] = (),
         place: Callable[[str, np.ndarray], Any] = lambda _, a: a,
-        arrays: bool = True,
     ) -> None:
         self.path, self._custom, self._arrays = path, [custom] if callable(custom) else list(custom), {}
         with places.local(path) as local, local.open("rb") as file:
@@ -115,10 +108,10 @@ class Archive:
                 metadata, offset = header.pop("__metadata__", None) or {}, file.tell()
                 _check_format(path, metadata)
                 checksum = _Checksum(metadata.get("contents", ""))
-                for name in sorted(header) if arrays else ():
+                for name in sorted(header):
                     checksum.add(name, array := _read(file, offset, header[name]))
                     self._arrays[name] = place(name, array)
-        if arrays and metadata.get("sha256") != checksum.text:
+        if metadata.get("sha256") != checksum.text:
             raise FileError(f"'{path}' is damaged: its checksum does not match. Restore it from a copy")
         with self.blamed():
             self._contents = {**limits.parse(metadata["contents"])}

@@ -16,43 +16,18 @@ from jaxnet.layers.ensemble import Committee, Ensemble
 from jaxnet.runtime.model import Model
 
 
-def save(path: FilePath, model: Model) -> None:
-    """Write a model's network, parameters and state to one safetensors file, which `jn.load` reads.
-
-    Whatever happens during the call, the path holds either all of the old file or all of the new one. Arrays
-    are written one at a time, so saving needs no second copy of the weights. If several processes share the
-    weights, all of them call this, and the first writes.
-
-    Your own layers and functions are stored by name, so a function needs a `def` with a name of its own, and
-    a layer must be a dataclass. Your own initialisers are left out, since their work is done.
-
-    Args:
-        path: the file to write, or a URL such as `"gs://bucket/model.safetensors"`. Missing folders are made.
-        model: a `Model` such as `run.model`, or an `Ensemble`.
-
-    Examples:
-        Any reader of safetensors can find the arrays by their paths.
-
-        >>> from safetensors.numpy import load_file
-        >>> net = jn.Sequential(head=jn.Dense(2))
-        >>> jn.save("model.safetensors", jn.Model(net, *net.init(jax.random.key(0), np.zeros((1, 3)))))
-        >>> sorted((name, array.shape) for name, array in load_file("model.safetensors").items())
-        [('params/head/b', (2,)), ('params/head/w', (3, 2))]
-    """
-    if not isinstance(model, Model):
-        raise TypeError(
-            f"call jn.save(path, model) with a Model such as run.model, got {type(model).__name__}"
-        )
+def write_model(path: FilePath, model: Model, **more: Any) -> None:
+    """Write a model, and any more entries beside it."""
     _check_places(model.net, model.params, "params")
     _check_places(model.net, model.state, "state")
     shared = not all(getattr(array, "is_fully_addressable", True) for array in jax.tree.leaves(model))
-    columns = {"columns": model.columns} if model.columns else {}
-    target = None if shared and jax.process_index() else path
-    archive.write(target, net=model.net, params=model.params, state=model.state, **columns)
+    entries = {"net": model.net, "params": model.params, "state": model.state}
+    entries |= {"columns": model.columns} if model.columns else {}
+    archive.write(None if shared and jax.process_index() else path, **entries | more)
 
 
 def load(path: FilePath, custom: Iterable[Any] = ()) -> Model:
-    """Read a model that `jn.save` wrote, or the latest weights in a checkpoint of `fit`.
+    """Read a model that `jn.save` wrote, the model of a saved run, or the latest in a checkpoint of `fit`.
 
     Nothing is imported and no code in the file is run: it can name only jaxnet's own classes and what you
     pass as `custom`.
@@ -77,21 +52,25 @@ def load(path: FilePath, custom: Iterable[Any] = ()) -> Model:
     """
 
     def place(name: str, array: np.ndarray) -> Any:
-        return _placed(array) if name.startswith(("params/", "state/")) else array
+        return placed(array) if name.startswith(("params/", "state/")) else array
 
     return read_model(Archive(path, custom, place))
 
 
 def read_model(file: Archive) -> Model:
-    net, params, state = file["net"], file["params"], file["state"]
+    frames = file["columns"] if "columns" in file else ()  # noqa: SIM401
+    return checked_model(file, file["net"], file["params"], file["state"], frames)
+
+
+def checked_model(file: Archive, net: Any, params: Any, state: Any, frames: Any) -> Model:
+    """A model of these parts of a file, which may hold anything."""
     with file.blamed():
         if not (isinstance(net, Layer) and isinstance(params, dict) and isinstance(state, dict)):
             raise TypeError("it does not hold a network with dicts of parameters and state")
         hash(net)  # fails if an array or a dict stands in place of a setting
         _check_places(net, params, "params")
         _check_places(net, state, "state")
-        params, state = jax.tree.map(_placed, (params, state))
-        frames = file["columns"] if "columns" in file else ()  # noqa: SIM401
+        params, state = jax.tree.map(placed, (params, state))
         columns = tuple((str(place), tuple(map(str, names))) for place, names in frames)
     if isinstance(net, Committee):
         return Ensemble(net, params, state, columns)
@@ -113,7 +92,7 @@ def _check_places(net: Layer, arrays: dict[str, Any], path: str) -> None:
         _check_places(parts[name], own, join(path, name))
 
 
-def _placed(array: Any) -> Any:
+def placed(array: Any) -> Any:
     """On the device, unless JAX would narrow it there: float64 weights stay whole, as NumPy arrays."""
     fits = isinstance(array, np.ndarray) and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
     return jax.device_put(array) if fits else array

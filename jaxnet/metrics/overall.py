@@ -193,3 +193,7 @@ Examples:
     >>> jn.metrics.r2([1.0, 3.0], [0.0, 4.0])
     0.75
 """
+
+
+def is_built_in(metric: Overall) -> bool:
+    return metric.function is _r2 or isinstance(metric.function, _Ranking | _Retrieval)

@@ -17,10 +17,17 @@ def of_arrays(tree: Tree, seed: int = 0) -> int:
     return zlib.crc32(each.tobytes(), seed)
 
 
-def of_contents(trees: Iterable[Tree]) -> int:
-    """A checksum of their arrays that stays the same when rows are shuffled among them."""
-    arrays = (np.ascontiguousarray(leaf) for tree in trees for leaf in jax.tree.leaves(tree))
-    return sum(int(array.view(np.uint8).sum(dtype=np.uint64)) for array in arrays) % 2**32
+def of_rows(trees: Iterable[Tree]) -> int:
+    """The sum of the checksums of whole rows, which stays the same when rows are shuffled among the trees."""
+    total = 0
+    for tree in trees:
+        arrays = [np.ascontiguousarray(leaf) for leaf in jax.tree.leaves(tree)]
+        if len({len(array) for array in arrays}) > 1:  # as in a graph, which is one example
+            total += of_arrays(arrays)
+        else:
+            row_bytes = np.hstack([array.reshape(len(array), -1).view(np.uint8) for array in arrays])
+            total += sum(map(zlib.crc32, row_bytes))
+    return total % 2**32
 
 
 def of_repr(value: object) -> int:

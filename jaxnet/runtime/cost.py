@@ -10,8 +10,8 @@ from jaxnet.core.arrays import spec, with_rows
 from jaxnet.core.layer import Layer, Params, State
 from jaxnet.core.paths import Tree
 from jaxnet.kernel.primitive import contract_p
-from jaxnet.runtime.calls import any_key
 from jaxnet.runtime.programs import remembered
+from jaxnet.runtime.user_code import any_key
 
 _ROWS = 1024  # enough that work on the weights alone hardly counts
 

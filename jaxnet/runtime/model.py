@@ -13,7 +13,7 @@ from jaxnet.core.reuse import as_layer
 from jaxnet.runtime.device import tracing
 from jaxnet.runtime.frames import Columns
 from jaxnet.runtime.inputs import checked_inputs
-from jaxnet.runtime.prediction import predictor_of
+from jaxnet.runtime.prediction import forward_of
 
 
 @jax.tree_util.register_dataclass
@@ -83,7 +83,7 @@ class Model:
         # On the CPU a NumPy view costs nothing, and JAX would compile a program for every slice.
         stays = from_jax and (first.committed or {d.platform for d in first.devices()} != {"cpu"})  # pyright: ignore
         x, mask = checked_inputs(self.net, x, mask, columns=self.columns, keep_on_device=stays)
-        outputs = predictor_of(self)(self.params, self.state, x, mask, key, batch_size, stays)
+        outputs = forward_of(self)(self.params, self.state, x, mask, key, batch_size, stays)
         return jax.device_put(outputs) if from_jax and not stays else outputs
 
     def __repr__(self) -> str:

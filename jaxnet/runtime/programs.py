@@ -51,10 +51,24 @@ def shapes(tree: Tree) -> Hashable:
     return structure, *[(leaf.shape, leaf.dtype) if hasattr(leaf, "shape") else type(leaf) for leaf in leaves]
 
 
+@jax.tree_util.register_static
+class StaticShapes:
+    """The shapes of a tree of arrays, as an argument that holds no array."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree, self._key = tree, shapes(tree)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StaticShapes) and other._key == self._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
 class Program:
     """`function(code, *arrays)`, compiled. `function` is jaxnet's own; `code` may hold the user's.
 
-    The user's code is read once for each shape of the arrays, and again after `forget`.
+    The user's code is read once for each shape of the arrays.
     """
 
     def __init__(
@@ -64,9 +78,6 @@ class Program:
         self._compile = functools.partial(compiled, one_thread=one_thread, **options)
         leaves, structure = jax.tree.flatten(options)
         self._key = function, one_thread, structure, *leaves
-        self.forget()
-
-    def forget(self) -> None:
         self._known = Recent(64)
 
     def __call__(self, *arrays: Tree) -> Any:

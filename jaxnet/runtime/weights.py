@@ -9,8 +9,8 @@ from jaxnet.core.config import is_library_code
 from jaxnet.core.errors import ShapeError, suggest
 from jaxnet.core.layer import Context, Layer, Params, State
 from jaxnet.core.paths import Tree
-from jaxnet.runtime.calls import any_key, spied
 from jaxnet.runtime.programs import remembered
+from jaxnet.runtime.user_code import any_key, observed
 
 
 @remembered
@@ -26,7 +26,9 @@ def check_weights(net: Layer, params: Params, state: State, x: Tree) -> None:
                 if problem[1]:
                     raise ShapeError(problem[0])
 
-    jax.eval_shape(lambda *args: spied(net, check).run(*args).y, params, state, x, Context(False, any_key()))
+    jax.eval_shape(
+        lambda *args: observed(net, check).run(*args).y, params, state, x, Context(False, any_key())
+    )
     if problems:  # raised after the forward pass, whose own errors about the input are likelier to be right
         raise problems[0]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxnet.core import paths
 from jaxnet.layers.ensemble import Ensemble
-from jaxnet.runtime.chunks import take
+from jaxnet.runtime.batching import take
 from jaxnet.tables import recipe
 from jaxnet.tables.columns import (
     Categories,
@@ -29,7 +29,7 @@ from jaxnet.tables.splits import Fold, Rows, Split, distinct_rows, repeats_by_ch
 from jaxnet.tables.targets import Amounts, Classes, Outputs, Targets
 from jaxnet.tables.thresholds import with_thresholds
 from jaxnet.tables.trend import Trend
-from jaxnet.training.sweeps.runs import Runs
+from jaxnet.training.runs import Runs
 
 _FEW_ROWS = 64
 _LARGEST_TRUTH_TABLE = 11

@@ -21,9 +21,9 @@ from jaxnet.layers.shaping import Flatten, Reshape
 from jaxnet.tables.reading.frames import Numbers
 from jaxnet.tables.splits import Fold
 from jaxnet.tables.targets import Classes, Targets
-from jaxnet.training.step.recipe import Recipe
-from jaxnet.training.sweeps.fit_many import fit_many
-from jaxnet.training.sweeps.runs import Runs
+from jaxnet.training.recipe import Recipe
+from jaxnet.training.runs import Runs
+from jaxnet.training.sweep import fit_many
 
 MEMBERS = 6
 _RECIPE = Recipe(learning_rate=0.02, weight_decay=0.2)

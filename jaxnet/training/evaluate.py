@@ -1,6 +1,6 @@
 """Scoring a model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -9,25 +9,34 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxnet.core import walk
 from jaxnet.core.arrays import leading, spec, with_rows
 from jaxnet.core.errors import require_count
 from jaxnet.core.layer import Params, State
 from jaxnet.core.paths import Tree
-from jaxnet.gradients.objective import Batch, Objective, Rows, Scored, Totals, make_objective
+from jaxnet.gradients.objective import (
+    Batch,
+    Objective,
+    Rows,
+    Scored,
+    Totals,
+    is_ragged,
+    make_objective,
+    rows_of,
+    validation_key,
+)
 from jaxnet.gradients.terms import Losses, Metrics
-from jaxnet.runtime.calls import Call, apart
-from jaxnet.runtime.chunks import concatenated, exact_spans, one_ahead, spans, take
+from jaxnet.runtime import batching
+from jaxnet.runtime.batching import Batching, concatenated, is_brief, one_ahead, take
 from jaxnet.runtime.cost import Cost, row_cost
 from jaxnet.runtime.model import Model
 from jaxnet.runtime.programs import Program, Recent, shapes
-from jaxnet.runtime.tuning import is_brief
+from jaxnet.runtime.user_code import UserFunction
 from jaxnet.runtime.weights import check_weights
-from jaxnet.training.data.examples import Examiner, is_ragged, rows_of
-from jaxnet.training.data.streams import open_source
-from jaxnet.training.data.weights import ClassWeight
-from jaxnet.training.step.devices import Devices
-from jaxnet.training.step.program import validation_key
+from jaxnet.training.data import Dataset, RowNumbers, first_batch, read_data
+from jaxnet.training.devices import Devices
+from jaxnet.training.job import Job
+from jaxnet.training.step import Weights
+from jaxnet.training.targets import ClassWeight, TargetChecker
 
 
 def evaluate(
@@ -50,7 +59,7 @@ def evaluate(
 
     $$\text{loss} = \frac{\sum_i w_i l_i}{\sum_i w_i}$$
 
-    plus whatever layers raise with `add_loss`. Large data goes through in parts, so it may be a memory map.
+    plus any auxiliary losses from `add_loss`. Large data goes through in batches, so it may be a memory map.
 
     Args:
         model: a `Model`, such as `run.model`.
@@ -83,17 +92,27 @@ def evaluate(
     if batch_size is not None:
         require_count("evaluate", batch_size=batch_size)
     objective = make_objective(model.net, loss, metrics)
-    targets = any(term.loss.needs_targets for term in objective.terms)
-    source = open_source(Batch(x, y, sample_weight, mask), class_weight, model.net, targets, model.columns)
-    check_weights(model.net, model.params, model.state, spec(source.first.x))
-    examiner = Examiner(objective, model, class_weight)
-    examples = examiner.examine(source.first, source.prefix(0))
-    if not source.streams:
-        examples.require_weight(objective.terms, "data")
-    batches = source.examined(examiner) if source.streams else [examples.batch]
-    scorer = Scorer(examiner.objective, Devices(), batch_size, batch_size)
-    scores = scorer.scores(model.params, model.state, batches, key=key)
+    needs_targets = any(term.loss.needs_targets for term in objective.terms)
+    given = read_data(Batch(x, y, sample_weight, mask), model.net, needs_targets, class_weight, model.columns)
+    check_weights(model.net, model.params, model.state, spec(first_batch(given).x))
+    data = Dataset(given, TargetChecker(objective, model, class_weight))
+    data.require_weight("data")
+    scorer = Scorer(data.objective, Devices(), batch_size, most_rows=batch_size)
+    scores = scorer.scores((model.params, model.state), data, key=key)
     return {name: float(score) for name, score in scores.items()}
+
+
+def epoch_scores(job: Job, scorer: "Scorer", weights: Weights) -> dict[str, Any]:
+    """The metrics of all the training data and the validation scores, where the device cannot take them."""
+    found, terms = {}, scorer.objective.terms
+    if job.has_overall_metrics and not job.data.source:
+        scores = scorer.scores(weights, job.data, None if job.data.indivisible else job.rows)
+        names = [term.name(metric.name) for term in terms for metric in term.overall]
+        found = {name: scores[name] for name in names}
+    if job.validates:
+        scores = scorer.scores(weights, job.validation or job.data, job.held_rows)
+        found |= {f"val_{name}": score for name, score in scores.items()}
+    return found
 
 
 class Scorer:
@@ -107,25 +126,20 @@ class Scorer:
     def __init__(
         self, objective: Objective, devices: Devices, batch_size: int | None, most_rows: int | None = None
     ) -> None:
-        self.objective, self.devices = objective, devices
-        self.batch_size, self.most_rows = batch_size, most_rows
-        self._surveys, self._pieces, self._programs = Recent(64), Recent(64), Recent(4)
+        self.objective, self._devices = objective, devices
+        self._batch_size, self._most_rows = batch_size, most_rows
+        self._analyses, self._batchings, self._programs = Recent(64), Recent(64), Recent(4)
 
     def scores(
-        self,
-        params: Params,
-        state: State,
-        batches: Iterable[Batch],
-        rows: np.ndarray | None = None,
-        key: Any = None,
+        self, weights: Weights, data: Dataset, rows: RowNumbers | None = None, key: Any = None
     ) -> dict[str, Any]:
-        """The loss and metrics over all rows of the batches, or over the given rows."""
+        """The loss and metrics over all rows of the data, or over the given rows."""
         total, seen = {}, []
-        for totals, examples in one_ahead(self._started(params, state, batches, rows, key)):
+        for totals, examples in one_ahead(self._started(weights, data, rows, key)):
             total = {name: total.get(name, 0) + np.asarray(value, float) for name, value in totals.items()}
             seen.append([_counted(*arrays) for arrays in examples])
         if not total:
-            raise ValueError("there is no loss: pass loss=, or let a layer raise one with ctx.add_loss")
+            raise ValueError("there is no loss: pass loss=, or let a layer add one with ctx.add_loss")
         scores = self.objective.means(total)
         overall = [term for term in self.objective.terms if term.overall]
         for term, *parts in zip(overall, *seen, strict=True):
@@ -133,42 +147,38 @@ class Scorer:
             scores |= {term.name(metric.name): metric(*arrays) for metric in term.overall}
         return scores
 
-    def _started(
-        self, params: Params, state: State, batches: Iterable[Batch], rows: Any, key: Any
-    ) -> Iterator[Tree]:
-        """What `_score` gives for each span of rows. The device may still be computing it."""
-        for batch in batches:
-            count = rows_of(batch) if rows is None else len(rows)
-            cost, pieces, padded = self._pieces.get(
-                (shapes(batch), count), lambda b=batch, n=count: self._split(params, state, b, n)
+    def _started(self, weights: Weights, data: Dataset, rows: RowNumbers | None, key: Any) -> Iterator[Tree]:
+        """What `_score` gives for each batch. The device may still be computing it."""
+        for given in data.batches():
+            count = rows_of(given) if rows is None else len(rows)
+            cost, batches = self._batchings.get(
+                (shapes(given), count), partial(self._batching, weights, data, given, count)
             )
-            for span in pieces:
-                whole = rows is None and span.size == count
-                part = batch if whole else take(batch, span.rows if rows is None else rows[span.rows])
-                brief = is_brief(cost, span.size)
-                program = self._programs.get(
-                    brief, partial(Program, _score, (self.objective, self.devices), brief)
+            for span in batches.spans():
+                everything = rows is None and span.real == span.width == count
+                batch = given if everything else take(given, span.rows if rows is None else rows[span.rows])
+                real = np.arange(span.width) < span.real if batches.padded else None
+                brief = is_brief(cost, span.width)
+                code = self.objective, self._devices
+                yield self._programs.get(brief, partial(Program, _score, code, brief))(
+                    *weights, batch, real, key
                 )
-                yield program(params, state, part, np.arange(span.size) < span.real if padded else None, key)
 
-    def _split(self, params: Params, state: State, batch: Batch, count: int) -> tuple[Cost, list[Any], bool]:
-        """The cost of a row, the spans of rows to score in turn, and whether those may hold fillers."""
+    def _batching(self, weights: Weights, data: Dataset, given: Batch, count: int) -> tuple[Cost, Batching]:
+        """The cost of a row, and the batches for so many rows like the given ones."""
+        ragged = is_ragged(given)
 
-        def survey() -> tuple[Cost, list[Call]]:
-            given = spec(batch) if is_ragged(batch) else with_rows(batch, count)
-            calls = self.objective.calls(params, state, given, train=False)
-            for call in calls:
-                call.require_pure()
-            return row_cost(self.objective.net, params, state, given.x), calls
+        def analyse() -> tuple[Cost, list[UserFunction]]:
+            batch = spec(given) if ragged else with_rows(given, count)
+            functions = self.objective.user_functions(*weights, batch, train=False)
+            for function in functions:
+                function.require_pure()
+            return row_cost(self.objective.net, *weights, batch.x), functions
 
-        if is_ragged(batch):
-            return survey()[0], exact_spans(count, None), False
-        cost, calls = self._surveys.get(shapes(with_rows(batch, 1)), survey)
-        pieces = spans(count, cost, self.most_rows)
-        if apart(calls, [count, *(span.size for span in pieces)]):
-            return cost, pieces, True
-        size = None if walk.mixes_rows(self.objective.net) else self.batch_size
-        return cost, exact_spans(count, size), False
+        cost, functions = self._analyses.get(shapes(given if ragged else with_rows(given, 1)), analyse)
+        if ragged or data.indivisible:
+            return cost, batching.unpadded(count)
+        return cost, batching.for_evaluation(count, cost, functions, self._batch_size, self._most_rows)
 
 
 def _score(
@@ -177,11 +187,11 @@ def _score(
     """The totals and, for each term with metrics of all the data, its outputs, targets and weights."""
     objective, devices = code
     key = validation_key() if key is None else key
-    totals, scored = objective.evaluated(params, state, devices.split(batch), rows, key)
+    totals, scored = objective.evaluated(params, state, devices.shard_rows(batch), rows, key)
     examples = [
         (*s.pair[:2], _by_example(s)) for term, s in zip(objective.terms, scored, strict=True) if term.overall
     ]
-    return devices.settle(None, (totals, examples))[1]
+    return devices.constrain(None, (totals, examples))[1]
 
 
 def _by_example(scored: Scored) -> Any:

@@ -1,34 +1,22 @@
 """Training one network."""
 
 import logging
-import time
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from jaxnet.core.arrays import spec
 from jaxnet.gradients.objective import Backprop
 from jaxnet.gradients.terms import Losses, Metrics
 from jaxnet.io.places import FilePath
-from jaxnet.training.data.weights import ClassWeight
-from jaxnet.training.loop.control import Control
-from jaxnet.training.loop.loop import Loop
-from jaxnet.training.options import (
-    Augment,
-    Callback,
-    DataOptions,
-    Every,
-    LoopOptions,
-    Optimizer,
-    Patterns,
-    StepOptions,
-    require_seed,
-)
-from jaxnet.training.prepare import Member, Start, given_model, make_step, read_data
+from jaxnet.runtime.progress import ProgressBar
+from jaxnet.training.checkpoint import Checkpoint
+from jaxnet.training.devices import DeviceChoice
+from jaxnet.training.job import Start, read_job
+from jaxnet.training.loop import TrainingLoop, supervised
+from jaxnet.training.options import Callback, Every, Optimizer, Patterns, read_options, require_seed
+from jaxnet.training.plan import make_plan
 from jaxnet.training.run import Run
-from jaxnet.training.step.devices import DeviceChoice, choose_devices
-from jaxnet.training.trainer import Trainer
-
-_FILE = "checkpoint.safetensors"
+from jaxnet.training.step import Augment
+from jaxnet.training.targets import ClassWeight
 
 
 def fit(
@@ -75,14 +63,14 @@ def fit(
     Only `net`, `x`, `y` and `loss` are needed. Ctrl-C returns the run so far.
 
     Args:
-        net: a network, which gets new weights; a `Model`, to go on from its weights; a `Run`, to keep the
-            optimiser's state too; or a `Step` of your own.
+        net: a network, which gets new weights; a `Model`, to go on from its weights; a `Run`, to keep its
+            optimiser and that optimiser's state too; or a `Step` of your own.
         x: inputs with a first axis of rows: an array, a memory map, a data frame or a dict of them. Without
             `y`, it may be a source of batches, such as a list of `(x, y)` pairs or a data loader.
         y: targets with the same rows, or a dict of them by output.
         loss: a function of `(outputs, targets)`, or of the outputs alone, with a value for each example or
-            one for the batch; or a dict of them by output. Losses that layers raise are added to it.
-        optimizer: any of optax's, or a `Recipe`, which is the default.
+            one for the batch; or a dict of them by output. Auxiliary losses from layers are added to it.
+        optimizer: any of optax's, or a `Recipe`. The default is a `Recipe`, or that of a given `Run`.
         penalty: `losses.L2`, `losses.L1` or a function of the parameters, added to the mean loss.
         metrics: functions like losses, which are recorded in the history; or a dict of lists by output.
         epochs: passes over the data; by default 10, or as many as make 3,000 steps if that is more.
@@ -112,7 +100,7 @@ def fit(
             model trains where its weights are.
         shard: divide the weights and the optimiser's state among the devices too.
         precision: `"bfloat16"` for products and stored activations. Weights and sums stay float32.
-        accumulate: send each batch through the network in this many pieces, to save memory.
+        accumulate: send each batch through the network in this many microbatches, to save memory.
         backprop: `"manual"` or `"autodiff"`. The default is manual, unless you wrote a backward yourself.
         seed: decides the first weights (`net.init(jax.random.key(seed), x)`), the order and all other draws.
         progress: show a bar, on a terminal or in a notebook.
@@ -142,7 +130,8 @@ def fit(
         rows, so that its statistics come from a full batch. Those rows add nothing to the loss.
 
         **Weights.** A batch's weighted sum is divided by its rows times the mean weight of all the data, so
-        weights keep their effect at any batch size. A source of batches has no known mean, and 1 is used.
+        weights keep their effect at any batch size. That holds for arrays and for a list of batches. Any other
+        source has no known mean, so each of its batches is divided by its own total weight.
         Weights act on losses and metrics: a row of weight 0 still goes through the network with its batch.
 
         **Randomness.** One seed gives one result on one machine. The weights of a `Model` that you start
@@ -153,6 +142,10 @@ def fit(
         are validated and returned, and with `apply_if_finite` a bad batch is skipped. `lookahead` and `dpsgd`
         need a `Step` of your own.
 
+        **Your own code.** A unit, loss or penalty with effects, such as `jax.debug.print`, runs once a step on
+        just the batch's rows. So does one with a `jax.custom_vjp` or a `backward` of your own. Such a batch is
+        neither padded nor shared among cores, and `accumulate` is refused.
+
         **Sources of batches.** A source does its own shuffling, and each new shape compiles once. If it has
         no `len`, the default recipe reads it once to count its batches. A generator object is spent after
         one pass, so give the function that makes it.
@@ -160,49 +153,27 @@ def fit(
         **Checkpoints** are saved at the end, on Ctrl-C or SIGTERM, and in between as often as costs 3% of the
         time, but at most once a second. Your own functions are compared by what they compute, as they were
         at the last save. After an upgrade of jaxnet, JAX or optax they are compared by name, with a warning,
-        and optimisers by their updates for fixed gradients. Arrays and lists of batches are compared by
-        checksum. Any other source may give new batches in each pass, so only its dtypes are compared. To
+        and optimisers by the numbers in them, such as their rates. Arrays are compared by checksum, and lists
+        of batches too, whose rows may be reshuffled. Any other source may give new batches in each pass, so
+        only its dtypes are compared. To
         resume within an epoch, as many batches are skipped as were done. Buckets have no locks, so of two
         runs on one bucket, the one that finds its checkpoint overwritten stops.
     """
-    started = time.monotonic()
+    options = read_options(locals())
     require_seed(seed)
-    batching = DataOptions(batch_size, shuffle, validation, mask, sample_weight, class_weight)
-    stepping = StepOptions(
-        loss,
-        metrics,
-        optimizer,
-        penalty,
-        freeze,
-        trainable,
-        average,
-        augment,
-        precision,
-        accumulate,
-        backprop,
-    )
-    looping = LoopOptions(epochs, patience, tolerance, monitor, max_time, callbacks, checkpoint, progress)
-    on = choose_devices(devices, shard, given_model(net))
-    with Control(stepping, looping, on, started, _FILE) as control:
-        # 1. Prepare the data.
-        data, carries = read_data(net, seed, x, y, batching, stepping, on)
-        ((rows, held_rows),) = data.splits(every_class=control.first_rules)
-        member = Member(net, seed, rows, held_rows, {"seed": seed})
-        # 2. Make the step.
-        shapes = spec(carries[seed])
-        step = make_step(net, stepping, data, rows, shapes, epochs, on, control.first_rules)
-        # 3. Compile it.
-        trainer = Trainer(step, data, member, shapes, looping, on, alone=True)
-        # 4. Loop.
-        saved = control.checkpoint(trainer, [member], _FILE)
-        loop = Loop(trainer, [member], carries, looping, saved, raises=True)
-        control.progress.expect(trainer.epochs)
-        try:
-            loop.train(control.deadline, control.progress, control.signals)
-        except Exception as error:
-            loop.stopped = "error"
-            error.run = loop.runs()[0]  # pyright: ignore[reportAttributeAccessIssue]
-            raise
+    job = read_job(net, x, y, seed, options)
+    with supervised(options) as signals:
+        saved = None
+        if checkpoint is not None:
+            saved = Checkpoint.of_fit(checkpoint, job)
+            (job,) = saved.resumed([job])
+        loop = TrainingLoop([job], make_plan(job), saved, raises=True)
+        with ProgressBar(job.epochs, progress and options.devices.is_primary) as bar:
+            try:
+                loop.train(options.deadline, bar, signals)
+            except Exception as error:
+                error.run = loop.runs()[0]  # pyright: ignore[reportAttributeAccessIssue]
+                raise
         (run,) = loop.runs()
         if run.stopped == "interrupted":
             logging.getLogger("jaxnet").warning(

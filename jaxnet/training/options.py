@@ -1,23 +1,25 @@
-"""The arguments of `fit`, checked, and sorted by who needs them. `fit` describes each."""
+"""The arguments of `fit` and `fit_many`, checked. Their docstrings describe each."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
 from typing import Any
 
 import optax
-from jaxtyping import PRNGKeyArray
 
 from jaxnet.core.errors import require_count
-from jaxnet.gradients.objective import Backprop, Batch
+from jaxnet.gradients.objective import Backprop
 from jaxnet.gradients.terms import Losses, Metrics
 from jaxnet.io.places import FilePath
-from jaxnet.training.data.weights import ClassWeight
-from jaxnet.training.run import Run
-from jaxnet.training.step.recipe import Recipe
+from jaxnet.training.devices import Devices, choose_devices
+from jaxnet.training.recipe import Recipe
+from jaxnet.training.run import Run, given_model
+from jaxnet.training.step import Augment
+from jaxnet.training.targets import ClassWeight
 
 Callback = Callable[[Run], Any]
-Augment = Callable[[PRNGKeyArray, Batch], Batch]
 Optimizer = optax.GradientTransformation | Recipe | None
 Patterns = str | Sequence[str]
 
@@ -52,34 +54,18 @@ class Every:
         require_count("Every", interval=self.steps if self.epochs is None else self.epochs)
 
 
-@dataclass
-class DataOptions:
-    """How examples are weighed and batched."""
+@dataclass(frozen=True)
+class Options:
+    """The arguments by their own names. `deadline` is when `max_time` runs out, on the monotonic clock."""
 
+    # The data
     batch_size: int | None
     shuffle: bool
     validation: Any
     mask: Any
     sample_weight: Any
     class_weight: ClassWeight
-
-    def __post_init__(self) -> None:
-        _require_counts(batch_size=self.batch_size)
-        if self.fraction is not None and not 0 < self.fraction < 1:
-            raise ValueError(
-                f"fit: validation must be a fraction between 0 and 1, or data; got {self.validation}"
-            )
-
-    @property
-    def fraction(self) -> float | None:
-        """The share of rows to hold out, if `validation` is one."""
-        return float(self.validation) if isinstance(self.validation, Real) else None
-
-
-@dataclass
-class StepOptions:
-    """What one step does."""
-
+    # The step
     loss: Losses
     metrics: Metrics
     optimizer: Any
@@ -91,48 +77,84 @@ class StepOptions:
     precision: str | None
     accumulate: int
     backprop: Backprop | None
-
-    def __post_init__(self) -> None:
-        require_count("fit", accumulate=self.accumulate)
-        if self.precision not in (None, "bfloat16"):
-            raise ValueError(
-                f'fit: precision must be "bfloat16" or None, got {self.precision!r}. '
-                "Float64 follows jax_enable_x64"
-            )
-        if self.average is not None and not (isinstance(self.average, Real) and 0 < float(self.average) < 1):
-            raise ValueError(
-                f"fit: average must be a decay between 0 and 1, such as 0.99; got {self.average!r}"
-            )
-
-
-@dataclass
-class LoopOptions:
-    """When training stops, and who hears of it meanwhile."""
-
+    devices: Devices
+    # The loop
     epochs: int | None
     patience: int | None
     tolerance: float | None
     monitor: str | tuple[str, str] | None
-    max_time: float | None
-    callbacks: Sequence[Any]
+    deadline: float
+    callbacks: Sequence[Every]
     checkpoint: FilePath | None
     progress: bool
+    # A sweep
+    folds: int | list[Any] | None = None
+    bootstrap: bool = False
+    group_size: int | None = None
 
-    def __post_init__(self) -> None:
-        _require_counts(epochs=self.epochs, patience=self.patience)
-        for name in "tolerance", "max_time":
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, Real) and float(value) >= 0):
-                raise ValueError(f"fit: {name} must be a number, 0 or more; got {value!r}")
-        if self.tolerance is not None and self.patience is None:
-            self.patience = _PATIENCE_FOR_TOLERANCE
-        single = callable(self.callbacks) or isinstance(self.callbacks, Every)
-        given: Any = [self.callbacks] if single else self.callbacks
-        self.callbacks = [c if isinstance(c, Every) else Every(c, epochs=1) for c in given]
+    @property
+    def fraction(self) -> float | None:
+        """The share of rows to hold out, if `validation` is one."""
+        return float(self.validation) if isinstance(self.validation, Real) else None
 
 
-def _require_counts(**values: Any) -> None:
-    require_count("fit", **{name: value for name, value in values.items() if value is not None})
+def read_options(arguments: Mapping[str, Any]) -> Options:
+    """The options among a call's arguments, each checked and in one form."""
+    given = dict(arguments)
+    for name in "batch_size", "epochs", "patience":
+        if given[name] is not None:
+            require_count("fit", **{name: given[name]})
+    for name in "tolerance", "max_time":
+        if given[name] is not None and not (isinstance(given[name], Real) and given[name] >= 0):
+            raise ValueError(f"fit: {name} must be a number, 0 or more; got {given[name]!r}")
+    if given["tolerance"] is not None and given["patience"] is None:
+        given["patience"] = _PATIENCE_FOR_TOLERANCE
+    given["deadline"] = math.inf if given["max_time"] is None else time.monotonic() + given["max_time"]
+    given["callbacks"] = _with_intervals(given["callbacks"])
+    given["devices"] = choose_devices(given["devices"], given["shard"], given_model(given["net"]))
+    if isinstance(given.get("folds"), Iterable):
+        given["folds"] = list(given["folds"])
+    options = Options(**{field.name: given[field.name] for field in fields(Options) if field.name in given})
+    _check_training(options)
+    _check_sweep(options)
+    return options
+
+
+def _with_intervals(callbacks: Any) -> list[Every]:
+    if callable(callbacks) or isinstance(callbacks, Every):
+        callbacks = [callbacks]
+    return [c if isinstance(c, Every) else Every(c, epochs=1) for c in callbacks]
+
+
+def _check_training(options: Options) -> None:
+    require_count("fit", accumulate=options.accumulate)
+    if options.fraction is not None and not 0 < options.fraction < 1:
+        raise ValueError(
+            f"fit: validation must be a fraction between 0 and 1, or data; got {options.validation}"
+        )
+    if options.precision not in (None, "bfloat16"):
+        raise ValueError(
+            f'fit: precision must be "bfloat16" or None, got {options.precision!r}. '
+            "Float64 follows jax_enable_x64"
+        )
+    average = options.average
+    if average is not None and not (isinstance(average, Real) and 0 < float(average) < 1):
+        raise ValueError(f"fit: average must be a decay between 0 and 1, such as 0.99; got {average!r}")
+
+
+def _check_sweep(options: Options) -> None:
+    if options.group_size is not None:
+        require_count("fit_many", group_size=options.group_size)
+    if options.folds is None:
+        return
+    if isinstance(options.folds, list):
+        require_count("fit_many", folds=len(options.folds))
+    else:
+        require_count("fit_many", minimum=2, folds=options.folds)
+    if options.validation is not None:
+        raise ValueError(
+            "give folds or validation, not both: each fold's held-out rows are its validation data"
+        )
 
 
 def require_seed(seed: Any) -> None:

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 import jaxnet as jn
 from jaxnet.core import paths
-from jaxnet.training.step import recipe
+from jaxnet.training import recipe
 
 X = np.float32(normal(4, 3, 4))
 NET = jn.Graph(

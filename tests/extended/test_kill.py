@@ -23,10 +23,10 @@ import sys, jax
 jax.config.update("jax_compilation_cache_dir", sys.argv[2])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 import jaxnet as jn
-from jaxnet.training.loop import checkpoints
+from jaxnet.training import checkpoint
 from test_kill import train
 
-checkpoints.Checkpoint.due = True
+checkpoint.Checkpoint.due = True
 train(sys.argv[1], epochs=10**6, callbacks=[jn.Every(lambda run: print(run.steps, flush=True), steps=1)])
 """
 

@@ -14,8 +14,9 @@ from jax import lax
 
 import jaxnet as jn
 from jaxnet.core.operations import Reach
-from jaxnet.runtime import programs, tuning
-from jaxnet.runtime.calls import Call, Results
+from jaxnet.runtime import programs
+from jaxnet.runtime.user_code import Results, UserFunction
+from jaxnet.training import plan
 
 X, Y = blobs()
 KEY, W = jax.random.key(0), np.ones((3, 3), np.float32)
@@ -91,7 +92,9 @@ REACHES = {
     ("reach", "function"), [(r, f) for r, functions in REACHES.items() for f in functions]
 )
 def test_the_reach_across_rows_is_read_from_the_trace(reach, function):
-    call = Call("f", lambda _, v: Results(function(v)), None, jax.ShapeDtypeStruct((5, 4, 3), np.float32))
+    call = UserFunction(
+        "f", lambda _, v: Results(function(v)), None, jax.ShapeDtypeStruct((5, 4, 3), np.float32)
+    )
     assert call.reach([5, 8]) == reach
 
 
@@ -168,7 +171,7 @@ def test_draws_do_not_depend_on_pieces_or_devices(monkeypatch):
     )
     options = {"loss": CE, "optimizer": optax.sgd(1.0), "epochs": 1}
     whole = jn.fit(net, x, Y[:12], **options)
-    monkeypatch.setattr(tuning, "turns", lambda *_: 4)
+    monkeypatch.setattr(plan, "_microbatches_per_replica", lambda *_: 4)
     for change in {}, {"devices": 2}, {"loss": lambda o, t: CE(o, t)}, {"accumulate": 5}:
         assert_same_run(jn.fit(net, x, Y[:12], **options | change), whole, 1e-5)
 

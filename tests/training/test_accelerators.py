@@ -13,8 +13,7 @@ from helpers import CE, MSE, assert_close, assert_same_run, blobs, initial, lowe
 
 import jaxnet as jn
 from jaxnet.runtime.device import on_cpu
-from jaxnet.training import trainer
-from jaxnet.training.data.batching import Batching
+from jaxnet.training import compiled, plan
 
 X, Y = blobs(91)
 OPTIONS = {
@@ -35,7 +34,7 @@ STREAM = {"x": [(X[i : i + 8], Y[i : i + 8]) for i in range(0, 91, 8)], "y": Non
 def test_an_accelerators_loop_gives_the_same_run(changes, monkeypatch):
     arguments = {"net": noisy_net(), "x": X, "y": Y} | OPTIONS | changes
     expected = jn.fit(**arguments)
-    monkeypatch.setattr(trainer, "on_cpu", lambda: False)
+    monkeypatch.setattr(compiled, "on_cpu", lambda: False)
     assert_same_run(jn.fit(**arguments), expected, 1e-4)
     if not changes:
         assert_same_run(jn.fit_many(seeds=[1, 0], group_size=2, **arguments)[1], expected, 1e-4)
@@ -55,7 +54,7 @@ def test_an_accelerators_loops_have_fixed_lengths(platform, monkeypatch):
         return [limit for limit in limits if "stablehlo.constant" not in limit]
 
     for off_the_cpu in False, True:
-        monkeypatch.setattr(trainer, "on_cpu", lambda off=off_the_cpu: not off)
+        monkeypatch.setattr(compiled, "on_cpu", lambda off=off_the_cpu: not off)
         with lowered(monkeypatch, platform) as texts:
             jn.fit(jn.Dense(3), X, Y, **OPTIONS | {"epochs": 1})
         assert bool(open_loops(texts)) != off_the_cpu
@@ -64,7 +63,7 @@ def test_an_accelerators_loops_have_fixed_lengths(platform, monkeypatch):
 @pytest.fixture
 def large(monkeypatch):
     """Every model counts as so large that the loop overwrites its weights."""
-    monkeypatch.setattr(trainer, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(plan, "_LARGE_BYTES", 0)
 
 
 def test_a_large_model_trains_alike_and_spares_the_callers_arrays(request):
@@ -116,14 +115,13 @@ def test_the_default_device_decides_on_a_cpus_fast_paths():
 
 
 def test_each_device_is_sent_only_its_rows_of_a_stream(monkeypatch):
-    shapes, send = set(), Batching.sent
+    shapes, advance = set(), compiled.Compiled.advance
 
-    def noting(*arguments, **options):
-        chunk = send(*arguments, **options)
+    def noting(self, state, chunk):
         shapes.update(shard.data.shape[1:] for shard in chunk.data.x.addressable_shards)
-        return chunk
+        return advance(self, state, chunk)
 
-    monkeypatch.setattr(Batching, "sent", noting)
+    monkeypatch.setattr(compiled.Compiled, "advance", noting)
     jn.fit(jn.Dense(3), STREAM["x"], loss=CE, epochs=1, devices=3)
     assert shapes == {(3, 4)}
 

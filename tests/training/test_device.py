@@ -9,7 +9,7 @@ import pytest
 from helpers import CE, blobs, initial, noisy_net
 
 import jaxnet as jn
-from jaxnet.training import trainer
+from jaxnet.training import plan
 
 rng = np.random.default_rng(0)
 X, Y = blobs()
@@ -73,7 +73,7 @@ def test_a_run_its_checkpoint_and_a_sweep_are_the_cpus(tmp_path, monkeypatch):
     with exactly():
         expected = jn.fit(noisy_net(), X, Y, **options)
     member = jn.fit_many(noisy_net(), X, Y, seeds=[1, 0], group_size=2, **options)[1]
-    monkeypatch.setattr(trainer, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(plan, "_LARGE_BYTES", 0)
     jn.fit(noisy_net(), X, Y, checkpoint=tmp_path, **options | {"epochs": 2})
     for run in member, jn.fit(noisy_net(), X, Y, checkpoint=tmp_path, **options):
         assert distance((run.model(X), run.history), (expected.model(X), expected.history)) < 0.02

@@ -16,8 +16,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 import jaxnet as jn
 from jaxnet.gradients.precision import mixed
-from jaxnet.training import trainer
-from jaxnet.training.loop import pacing
+from jaxnet.training import loop, plan
 
 X, Y = blobs()
 NET = jn.Sequential(jn.Dense(8), jn.Tanh(), jn.Dense(3))
@@ -156,11 +155,11 @@ def test_one_seed_gives_one_result_however_the_steps_are_grouped(monkeypatch):
     whole = jn.fit(noisy_net(), X, Y, **OVERFITTING)
     assert whole.stopped == "patience"
     assert_same_run(jn.fit(noisy_net(), X, Y, callbacks=[jn.Every(repr, steps=3)], **OVERFITTING), whole)
-    monkeypatch.setattr(pacing, "_CHUNK_SECONDS", 0)
-    monkeypatch.setattr(pacing, "_FIRST_CHUNK_FLOPS", 0)
+    monkeypatch.setattr(loop, "_CHUNK_SECONDS", 0)
+    monkeypatch.setattr(loop, "_FIRST_CHUNK_FLOPS", 0)
     assert_same_run(jn.fit(noisy_net(), X, Y, **OVERFITTING), whole)
     assert jn.fit(noisy_net(), X, Y, seed=1, **OVERFITTING).history["loss"][0] != whole.history["loss"][0]
-    monkeypatch.setattr(trainer, "_SHORT_EPOCH_FLOPS", 0)  # validate from the host, as for large data
+    monkeypatch.setattr(plan, "_SHORT_EPOCH_FLOPS", 0)  # validate from the host, as for large data
     assert_same_run(jn.fit(noisy_net(), X, Y, **OVERFITTING), whole, 1e-6)
 
 

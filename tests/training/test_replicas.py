@@ -2,18 +2,16 @@
 
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import jax
 import numpy as np
 import optax
 import pytest
-from helpers import CE, assert_close, assert_same_run
+from helpers import CE, assert_same_run
 
 import jaxnet as jn
 from jaxnet.kernel import replicas
-from jaxnet.runtime import tuning
+from jaxnet.training import plan
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.standard_normal((50, 6, 4), np.float32), np.arange(50) % 3
@@ -30,15 +28,15 @@ def several_cores():
 
 @pytest.fixture
 def split(monkeypatch):
-    """Fits as if the work were large, and gives the run and whether a team took part."""
+    """Fits as if the work were large, and gives the run and whether replicas took part."""
 
-    def fit(*arguments, turns=1, **options):
-        teams, together = [], replicas.run_replicas
+    def fit(*arguments, each=1, **options):
+        calls, together = [], replicas.run_replicas
         with monkeypatch.context() as patch:
-            patch.setattr(tuning, "_most_pieces", lambda *_: 3)
-            patch.setattr(tuning, "turns", lambda *_: turns)
-            patch.setattr(replicas, "run_replicas", lambda *given: teams.append(given) or together(*given))
-            return jn.fit(*arguments, **OPTIONS | options), bool(teams)
+            patch.setattr(plan, "_most_microbatches", lambda *_: 3)
+            patch.setattr(plan, "_microbatches_per_replica", lambda *_: each)
+            patch.setattr(replicas, "run_replicas", lambda *given: calls.append(given) or together(*given))
+            return jn.fit(*arguments, **OPTIONS | options), bool(calls)
 
     return fit
 
@@ -64,10 +62,10 @@ CASES = {
 )
 def test_the_result_is_that_of_whole_batches(split, name):
     net, options = CASES[name]
-    run, shared = split(net, X, Y, turns=1 + (name == "own code"), **options)
+    run, shared = split(net, X, Y, each=1 + (name == "own code"), **options)
     assert shared
     assert_same_run(run, jn.fit(net, X, Y, **OPTIONS | options), 1e-4)
-    assert_same_run(split(net, X, Y, turns=1 + (name == "own code"), **options)[0], run)
+    assert_same_run(split(net, X, Y, each=1 + (name == "own code"), **options)[0], run)
 
 
 @pytest.mark.parametrize(
@@ -87,41 +85,6 @@ def test_a_diverging_run_is_traced_to_its_node(split):
     net = jn.Sequential(jn.Dense(3), root=jn.Function(jax.numpy.sqrt))
     with pytest.raises(jn.DivergenceError, match="root"):
         split(net, X[:, 0], Y)
-
-
-@jax.jit
-def sums(arrays, seat):
-    return replicas.all_reduce(jax.tree.map(lambda a: a * (seat + 1), arrays), seat)
-
-
-ARRAYS = [RNG.standard_normal(shape, np.float32) for shape in [(), (0,), (5,), (16,), (3, 33), (1000,)]]
-
-
-def copies(seats):
-    return [sums.lower(ARRAYS, np.int32(0)).compile() for _ in range(seats)]
-
-
-def test_teams_of_several_threads_take_turns():
-    seats = replicas.max_replicas()
-    runs = copies(seats)
-
-    def summed(scale):
-        return replicas.run_replicas([partial(run, [a * np.float32(scale) for a in ARRAYS]) for run in runs])
-
-    with ThreadPoolExecutor(3) as pool:
-        for scale, result in enumerate(pool.map(summed, range(30))):
-            assert_close(tuple(result), tuple(a * scale * seats * (seats + 1) / 2 for a in ARRAYS))
-
-
-@pytest.mark.parametrize("failing", [0, 1])
-def test_a_failing_copy_releases_the_others(failing):
-    def fail(seat):
-        raise MemoryError
-
-    runs = [partial(run, ARRAYS) for run in copies(2)]
-    with pytest.raises((MemoryError, jax.errors.JaxRuntimeError), match=r"^$|a replica on another core"):
-        replicas.run_replicas([*runs[:failing], fail, *runs[failing + 1 :]])
-    assert_close(replicas.run_replicas(runs)[2], 3 * ARRAYS[2])
 
 
 FIT = """

@@ -12,8 +12,8 @@ from helpers import CE, MSE, assert_close, assert_same_run, initial
 from sklearn.metrics import r2_score
 
 import jaxnet as jn
-from jaxnet.training.step import recipe
-from jaxnet.training.step.recipe import suited_recipe
+from jaxnet.training import recipe
+from jaxnet.training.recipe import suited_recipe
 
 Z = np.random.default_rng(0).normal(size=(400, 3))
 T = Z @ [0.6, -0.6, 0.5]

@@ -8,7 +8,7 @@ from jaxnet.core.errors import suggest
 from jaxnet.inspection.plots.style import Axes, axes, colour, marker, name_ticks, plain, whole_ticks
 from jaxnet.inspection.rates import RateTest
 from jaxnet.training.run import Run
-from jaxnet.training.sweeps.runs import Runs
+from jaxnet.training.runs import Runs
 
 
 def curves(runs: Run | Iterable[Run], metric: str = "loss", *, ax: Axes | None = None) -> Axes:

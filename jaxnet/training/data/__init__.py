@@ -1,1 +1,0 @@
-"""Checked examples, and the order in which they are trained on."""
