@@ -366,8 +366,8 @@ class Objective(Config):
         repeated = [f.name for f in functions if f.differentiated and not f.own_backward and f.has_effects]
         if self.manual and repeated and has_own_backward(self):
             raise ValueError(
-                f'{repeated[0]} has effects, such as a print or a callback, and backprop="manual" would run it '
-                'twice to find its gradient. Write a backward for it too, or pass backprop="autodiff"'
+                f'{repeated[0]} has effects, such as a print or a callback, and backprop="manual" would run '
+                'it twice to find its gradient. Write a backward for it too, or pass backprop="autodiff"'
             )
         return self.manual and not repeated
 

@@ -142,7 +142,7 @@ def _pending(ledger: dict[str, Any], identity: dict[str, Any]) -> dict[str, np.n
     )
     names = []
     for output in outputs:
-        scores = [_metric_name(item) for item in _items(metrics.get(output, "[]"))]
+        scores = [_metric_name(item) for item in _items(metrics.get(output) or "[]")]
         names += [paths.join(output, name) for name in ("(weight)", "loss", *scores)]
     pending = dict(zip([*names, "(penalty)"], np.moveaxis(columns, -1, 0), strict=False))
     return pending | ({"(steps)": np.ones(columns.shape[:2])} if "(penalty)" in pending else {})

@@ -32,7 +32,7 @@ class SavedRun:
         total_steps, total_epochs: counting the runs that it went on from.
         ended: in a checkpoint, whether it has stopped for good while its group may go on.
         kept: in a checkpoint, the weights that it will return, if not the latest.
-        scaling, mean_weights: in a checkpoint, the data's units and mean sample weights as they were measured.
+        scaling, mean_weights: in a checkpoint, the data's units and mean sample weights, as first measured.
     """
 
     weights: Weights
@@ -64,7 +64,7 @@ class Identity:
 
     Attributes:
         call, outcome: descriptions of the arguments, and of what followed from them, by name.
-        code: the fingerprints of the user's functions and the optimiser, traced for a batch of these `shapes`.
+        code: the fingerprints of the user's functions and the optimiser, for a batch of these `shapes`.
         libraries, jaxnet: the versions under which they were traced.
         metrics: the values of the user's `Overall` metrics for the saved weights.
     """
@@ -99,7 +99,7 @@ def entries(runs: Sequence[SavedRun], progress: Progress | None = None) -> dict[
     """What to write. A lone run's weights are stored as a model's are, so that `jn.load` reads them."""
     arrays = {id(rows): rows for run in runs for rows in (run.rows, run.validation_rows) if rows is not None}
     numbers = {identity: number for number, identity in enumerate(arrays)}  # members share most of their rows
-    records = [
+    records: list[dict[str, Any]] = [
         vars(run)
         | {"rows": numbers.get(id(run.rows)), "validation_rows": numbers.get(id(run.validation_rows))}
         | {"settings": {name: _storable(value) for name, value in run.settings.items()}}

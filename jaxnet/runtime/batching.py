@@ -115,7 +115,7 @@ def for_short_batch(
     """The width at which to train on a short batch: the usual `width` if it may be padded, or else its own.
 
     Layers such as `BatchNorm` do see padding rows, and for them padding is no shortcut but the documented
-    rule: it tops up an epoch's `last` batch, and a batch of one row, so that statistics never come from a few.
+    rule: it tops up an epoch's `last` batch, and a batch of one row, so that statistics have enough rows.
     """
     if rows >= width:
         return rows

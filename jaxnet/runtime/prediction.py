@@ -113,9 +113,9 @@ class CompiledForward:
             ]
             if mixing or ragged:
                 raise ShapeError(
-                    f"{mixing[0] if mixing else 'the network'} lets rows affect each other, or draws for each, "
-                    f"so batch_size={batch_size} would change the result. Leave it out, or call the model on "
-                    "each batch"
+                    f"{mixing[0] if mixing else 'the network'} lets rows affect each other, or draws for "
+                    f"each, so batch_size={batch_size} would change the result. Leave it out, or call the "
+                    "model on each batch"
                 )
         plan = unpadded(rows) if ragged else for_evaluation(rows, cost, units, batch_size, batch_size)
         return [compiled(span) for span in plan.spans()]

@@ -201,7 +201,7 @@ def node_inputs(
 def user_units(
     net: Layer, params: Params, state: State, x: Tree, ctx: Context, manual: bool | None = None
 ) -> tuple[list[UserFunction], Pass]:
-    """The units that may mix rows, each with its gradient unless `manual` is None; and the output's shapes."""
+    """The units that may mix rows, with their gradients unless `manual` is None; and the output's shapes."""
     units = []
 
     def note(layer: Layer, params: Params, state: State, x: Tree, ctx: Context) -> None:

@@ -147,7 +147,7 @@ class Checkpoint:
             differing = [name for name in differing if name != _OPTIMIZER]
         if differing:
             log.warning(
-                "The checkpoint is from other library versions, so these were compared by name, if at all: %s.",
+                "The checkpoint is from other library versions, so these were compared by name at most: %s.",
                 ", ".join(differing),
             )
 
@@ -175,7 +175,7 @@ class Checkpoint:
     def save(
         self, jobs: Sequence[Job], plan: Plan, runs: Sequence[Run], history: History, last: bool
     ) -> None:
-        """Write the runs, which have their latest weights. Only the `last` save fails if a bucket is silent."""
+        """Write the runs with their latest weights. If a bucket does not answer, only the `last` fails."""
         with self._saving.timed():
             if not self._devices.all_gather([self._may_overwrite(last)]).all():
                 return

@@ -68,10 +68,8 @@ class Compiled:
         state, step_logs, epoch_logs = run(state, chunk)
 
         def wait() -> Log:
-            stepped, ended = (
-                self._joined(step_logs),
-                self._joined(epoch_logs) if epoch_logs else Log({}, None),
-            )
+            stepped = self._joined(step_logs)
+            ended = self._joined(epoch_logs) if epoch_logs else Log({}, None)
             scores = self._scores(state, ended.validation) if chunk.ends else {}
             finite = self._on_host(step_logs[-1][1].finite)
             return Log(stepped.totals, finite, ended.validation, ended.weights, scores)
@@ -232,10 +230,9 @@ def _start(
     step: AnyStep, plan: Plan, devices: Devices, state: TrainState, constants: Constants
 ) -> tuple[TrainState, None]:
     """The first state. It shares no memory with the caller's arrays, so the loop may overwrite it."""
+    state = step.start(state, constants)
     # A weakly typed scalar would come back from the loop as a strong one, and compile it again.
-    return jax.tree.map(
-        lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), step.start(state, constants)
-    ), None
+    return jax.tree.map(lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), state), None
 
 
 def _advance(

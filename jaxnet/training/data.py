@@ -72,7 +72,8 @@ class BatchSource:
 
     def _open(self) -> Iterator[Batch]:
         index = -1
-        for index, item in enumerate(self._given() if callable(self._given) else self._given):
+        items: Any = self._given() if callable(self._given) else self._given
+        for index, item in enumerate(items):
             prefix = f"{self.name}batch {index}: "
             batch = _as_batch(item, self._needs_targets, prefix)
             self.columns = self.columns or frame_columns(batch)
@@ -160,7 +161,7 @@ class Dataset:
             real = self.checker.real_positions(batch)
             totals.append(weight_totals(self.objective.terms, batch, real, slice(None)))
             weighted |= batch.sample_weight is not None
-        return _means(np.sum(totals, axis=0)) if weighted else None
+        return _means(np.stack(totals).sum(axis=0)) if weighted else None
 
     def require_weight(self, name: str, rows: RowNumbers | None = None) -> None:
         """Refuse arrays in which nothing counts."""

@@ -1,7 +1,7 @@
 """Putting rows in order and moving them to the device, as chunks of consecutive steps.
 
-The host draws the order, and the compiled loop gathers each batch from its row numbers. The order follows from
-the seed and the step alone, so a checkpoint needs no random state.
+The host draws the order, and the compiled loop gathers each batch from its row numbers. The order follows
+from the seed and the step alone, so a checkpoint needs no random state.
 """
 
 import functools
@@ -70,7 +70,7 @@ class Chunk:
 
 
 Feed = Callable[[Plan, int, int, int], Chunk]
-"""`feed(plan, first, steps, epochs)`: at most so many steps from `first` on, ending at most so many epochs."""
+"""`feed(plan, first, steps, epochs)`: the next steps from `first` on: at most so many, and so many epochs."""
 
 
 def _at(array: Array, index: Array) -> Array:
@@ -170,16 +170,12 @@ def validation_chunks(members: Sequence[Job], plan: Plan) -> list[Chunk]:
         return [Chunk(_whole(job, data.batch, len(data)), place(indices), None, "whole", len(data))]
     rows = [np.arange(len(data)) if member.held_rows is None else member.held_rows for member in members]
     order = batches.arrange(np.array(rows, np.int32))
-    parts = (
-        [order]
-        if batches.last_width == batches.width
-        else [order[:, :-1], order[:, -1:, : batches.last_width]]
-    )
-    stored, real_rows = (
-        _stored(job, data.batch, plan.stored_validation_rows),
-        _real_rows(batches, batches.count, -1),
-    )
-    return [Chunk(stored, *place((_by_member(part), real_rows)), "rows", part.shape[-1]) for part in parts]
+    parts = [order]
+    if batches.last_width != batches.width:
+        parts = [order[:, :-1], order[:, -1:, : batches.last_width]]
+    stored = _stored(job, data.batch, plan.stored_validation_rows)
+    real_rows = place(_real_rows(batches, batches.count, -1))
+    return [Chunk(stored, place(_by_member(part)), real_rows, "rows", part.shape[-1]) for part in parts]
 
 
 def _whole(job: Job, data: Batch, width: int) -> Batch:

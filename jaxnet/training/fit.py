@@ -130,8 +130,8 @@ def fit(
         rows, so that its statistics come from a full batch. Those rows add nothing to the loss.
 
         **Weights.** A batch's weighted sum is divided by its rows times the mean weight of all the data, so
-        weights keep their effect at any batch size. That holds for arrays and for a list of batches. Any other
-        source has no known mean, so each of its batches is divided by its own total weight.
+        weights keep their effect at any batch size. That holds for arrays and for a list of batches. Any
+        other source has no known mean, so each of its batches is divided by its own total weight.
         Weights act on losses and metrics: a row of weight 0 still goes through the network with its batch.
 
         **Randomness.** One seed gives one result on one machine. The weights of a `Model` that you start
@@ -142,9 +142,9 @@ def fit(
         are validated and returned, and with `apply_if_finite` a bad batch is skipped. `lookahead` and `dpsgd`
         need a `Step` of your own.
 
-        **Your own code.** A unit, loss or penalty with effects, such as `jax.debug.print`, runs once a step on
-        just the batch's rows. So does one with a `jax.custom_vjp` or a `backward` of your own. Such a batch is
-        neither padded nor shared among cores, and `accumulate` is refused.
+        **Your own code.** A unit, loss or penalty with effects, such as `jax.debug.print`, runs once a step
+        on just the batch's rows. So does one with a `jax.custom_vjp` or a `backward` of your own. Such a
+        batch is neither padded nor shared among cores, and `accumulate` is refused.
 
         **Sources of batches.** A source does its own shuffling, and each new shape compiles once. If it has
         no `len`, the default recipe reads it once to count its batches. A generator object is spent after
@@ -155,9 +155,9 @@ def fit(
         at the last save. After an upgrade of jaxnet, JAX or optax they are compared by name, with a warning,
         and optimisers by the numbers in them, such as their rates. Arrays are compared by checksum, and lists
         of batches too, whose rows may be reshuffled. Any other source may give new batches in each pass, so
-        only its dtypes are compared. To
-        resume within an epoch, as many batches are skipped as were done. Buckets have no locks, so of two
-        runs on one bucket, the one that finds its checkpoint overwritten stops.
+        only its dtypes are compared. To resume within an epoch, as many batches are skipped as were done.
+        Buckets have no locks, so of two runs on one bucket, the one that finds its checkpoint overwritten
+        stops.
     """
     options = read_options(locals())
     require_seed(seed)

@@ -1,4 +1,4 @@
-"""Hyperparameter grids: what each point makes of the network, optimiser and penalty, and the jobs for them."""
+"""Hyperparameter grids: what each point makes of the network, optimiser and penalty, and its jobs."""
 
 import inspect
 import itertools

@@ -78,7 +78,7 @@ def read_monitor(given: Any, step: Any, validates: bool) -> Monitor | None:
 def require_varied_targets(
     monitor: Monitor, terms: Sequence[Term], data: Dataset, rows: RowNumbers | None
 ) -> None:
-    """Refuse to go by a score such as the AUC or R² on these validation rows, if their targets are all equal."""
+    """Refuse to go by a score such as the AUC or R², if the targets of these rows are all equal."""
     chosen = slice(None) if rows is None else rows
     for term, real in zip(terms, data.real, strict=True):
         names = [f"val_{term.name(metric.name)}" for metric in term.overall if is_built_in(metric)]
@@ -90,7 +90,7 @@ def require_varied_targets(
                 counts = (counts.T & (weight[chosen] != 0).T).T  # transposed, to line up the first axes
         if len(np.unique(y[counts], axis=0)) < 2:
             raise ValueError(
-                f"monitor: '{monitor.name}' says nothing, since all targets in the validation data are equal. "
+                f"monitor: '{monitor.name}' says nothing, as all targets in the validation data are equal. "
                 "Validate on data with several classes or values, or monitor 'val_loss'"
             )
 

@@ -1,4 +1,4 @@
-"""What is to be trained: a start, checked data, a step and a length. How to do it fast is the plan's affair."""
+"""What is to be trained: a start, checked data, a step and a length. The plan decides how to do it fast."""
 
 import math
 from collections.abc import Callable

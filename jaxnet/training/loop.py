@@ -36,7 +36,7 @@ _FIRST_CHUNK_FLOPS, _STEP_OVERHEAD_FLOPS = 2e9, 2e5
 
 @contextmanager
 def supervised(options: Options) -> Iterator[Signals]:
-    """For the length of a call of `fit` or `fit_many`: hold the checkpoint's folder, and listen for signals."""
+    """During a call of `fit` or `fit_many`: hold the checkpoint's folder, and listen for signals."""
     folder, devices = options.checkpoint, options.devices
     # A process that paused where the others do not would leave them waiting for ever.
     pauses = folder is None, options.epochs, [(every.epochs, every.steps) for every in options.callbacks]
@@ -157,7 +157,7 @@ class TrainingLoop:
         return self._feed(self._plan, step, most_steps, most_epochs)
 
     def _agree(self, deadline: float, signals: Signals, told_to_stop: bool, may_save: bool) -> Reason | None:
-        """Any reason to stop, and else save if that is due. Clocks and signals differ, so all processes vote."""
+        """Give any reason to stop, or else save if that is due. Processes vote, as their clocks differ."""
         due = may_save and self._checkpoint is not None and self._checkpoint.due
         own = [
             min(self._chunk_steps, 2**31),
@@ -228,8 +228,8 @@ class TrainingLoop:
     def _refuse_monitor(self) -> None:
         if monitor := self._history.monitor:
             raise ValueError(
-                f"monitor: '{monitor.name}' was NaN in every epoch, so it cannot pick the best. Validate on data "
-                "on which it has a value, or monitor 'val_loss'"
+                f"monitor: '{monitor.name}' was NaN in every epoch, so it cannot pick the best. Validate on "
+                "data on which it has a value, or monitor 'val_loss'"
             )
 
     def _show(self, progress: ProgressBar) -> None:
@@ -332,10 +332,8 @@ class TrainingLoop:
         elif epochs:
             best_epoch = int(history.best_epochs[member])
         params, state = jax.tree.map(jnp.asarray, weights)
-        model, stopped = (
-            Model(job.net, params, state, job.data.columns),
-            history.stopped[member] or self.stopped,
-        )
+        model = Model(job.net, params, state, job.data.columns)
+        stopped = history.stopped[member] or self.stopped
         run = Run(model, curves, best_epoch, stopped, steps, job.settings, job.rows, job.held_rows)
         return changed(
             run,

@@ -1,6 +1,6 @@
 """A batch's gradient as the sum of its microbatches': to save memory, or to share it among a CPU's cores.
 
-These functions stand in for `Objective.gradient`, where the plan has found that rows do not affect each other.
+These functions stand in for `Objective.gradient`, where the plan has found that no row affects another.
 """
 
 import math

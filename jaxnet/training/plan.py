@@ -27,7 +27,7 @@ from jaxnet.training.job import Job
 from jaxnet.training.step import GradientStep
 
 Delivery = Literal["rows", "whole", "sent"]
-"""How a step gets its batch: as `rows` of data on the device, as the `whole` of that, or `sent` by the host."""
+"""How a step gets its batch: as `rows` of data on the device, the `whole` of that, or `sent` by the host."""
 
 _LARGE_BYTES = 2**25  # of weights, from where on the state is overwritten and no copy of it is kept
 _CPU_MEMORY = 2**33
@@ -197,9 +197,8 @@ def _training_batches(job: Job, cost: Cost, functions: list[UserFunction]) -> tu
     """The batches of an epoch, and whether any may be padded."""
     size = job.batch_size
     rows = size if job.rows is None or job.data.indivisible else len(job.rows)
-    if job.data.indivisible or not isinstance(
-        job.step, GradientStep
-    ):  # a user's own step gets no mask of rows
+    # A user's own step gets no mask of rows, so it could not tell padding rows from real ones.
+    if job.data.indivisible or not isinstance(job.step, GradientStep):
         return batching.unpadded(rows, size), False
     statistics = walk.uses_batch_statistics(job.net)
     if job.data.source:  # its later sizes are not known yet, and `SourceFeed` asks about each
@@ -273,7 +272,7 @@ def _sizes(widths: frozenset[int], microbatches: int) -> list[int]:
 
 
 def _indexed_units(job: Job, functions: list[UserFunction], widths: frozenset[int]) -> frozenset[str]:
-    """Under `accumulate`. The user asked for those microbatches, so code that would notice them is refused."""
+    """Under `accumulate`, whose microbatches the user asked for: code that would notice them is refused."""
     count, indexed = job.options.accumulate, set()
     for function in _in_microbatches(functions):
         reach = function.reach(_sizes(widths, count))

@@ -155,15 +155,15 @@ def load_run(
 ) -> Run:
     """Read a run that `jn.save` wrote, or any checkpoint, with its history and its optimiser's state.
 
-    Give the result to `fit` to go on from it. A `Recipe` is in the file. An optimiser of optax's is code, which
-    files never hold, so pass that to `fit` again. As with `jn.load`, no code in the file is run.
+    Give the result to `fit` to go on from it. A `Recipe` is in the file. An optimiser of optax's is code,
+    which files never hold, so pass that to `fit` again. As with `jn.load`, no code in the file is run.
 
     Args:
         path: the file, or its URL. A checkpoint is a file in the folder that `checkpoint=` named.
         custom: your own layer classes and functions that the model uses. They are matched by name.
         net: the network, if the file lacks it, as a checkpoint does whose network cannot be saved.
         member: the index of the run to read, in a sweep's checkpoint that holds several.
-        best: take the weights that early stopping has kept, and not the latest. They have no optimiser's state.
+        best: take the weights that early stopping has kept, which have no optimiser's state.
 
     Raises:
         FileError: if the file is damaged, too large or too new, or holds no run.
@@ -189,7 +189,7 @@ def load_run(
         raise ValueError(
             f"'{path}' holds only the latest weights: the best are kept under patience with validation"
         )
-    # Training may have gone on past the step at which a member stopped, so its latest weights are not its own.
+    # A group trains on after one of its members has stopped, so that one's latest weights do not count.
     latest = saved.kept is None or not (best or saved.ended)
     params, state = saved.weights if latest else cast(Any, saved.kept)
     model = model_file.checked_model(

@@ -1,4 +1,4 @@
-"""Measuring the data's units for a `Recipe`: at the layers that first weigh it, and at those that give outputs."""
+"""Measuring the data's units for a `Recipe`, at the first layers with weights and at the last."""
 
 import math
 from collections.abc import Callable, Generator
@@ -66,7 +66,7 @@ def measure(
 
 
 def _in_few_shapes(rows: RowNumbers, batch_size: int, augment: Augment | None) -> RowNumbers:
-    """The rows, repeated up to a power of two or to whole batches for `augment`, so that little is compiled."""
+    """The rows, repeated up to a power of two or to whole batches for `augment`, to compile less."""
     if augment is None:
         return np.resize(rows, 2 ** math.ceil(math.log2(len(rows))))
     batches = min(math.ceil(len(rows) / batch_size), _AUGMENTED_BATCHES)
@@ -194,7 +194,7 @@ def _first_layers(net: Layer, arrays: Tree, raw: list[bool], path: str = "") -> 
 def _first_inputs(
     net: Layer, shapes: Tree, batch: Batch, count: int | None
 ) -> dict[str, list[tuple[np.ndarray, bool]]]:
-    """For each owner of weights on raw features: each input at real positions, and whether weights came first.
+    """For each layer that weighs raw features: its inputs at real positions, and whether weights precede it.
 
     All weights are zero in this pass, so that no seed plays a part.
     """

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -155,7 +156,7 @@ def _jobs(net: Any, x: Any, y: Any, grid: Mapping[str, Any], seeds: list[int], o
 def _groups(jobs: list[Job], options: Options) -> list[Group]:
     """Members that a checkpoint has begun stay in their groups. The plan divides the rest."""
     folder, waiting, groups = options.checkpoint, dict(enumerate(jobs)), []
-    how = {"sweep_size": len(jobs), "threads": _usable_threads()}
+    plan_for = partial(make_plan, sweep_size=len(jobs), threads=_usable_threads())
     names = [] if folder is None else fnmatch.filter(places.files_in(folder), _FILE.format("*"))
     plans: dict[Any, Plan] = {}
 
@@ -168,7 +169,7 @@ def _groups(jobs: list[Job], options: Options) -> list[Group]:
         if len({*map(_family, members)}) > 1:
             raise saved.refusal(["its members can no longer be trained together"])
         if (key := (_family(members[0]), len(members))) not in plans:
-            plans[key] = make_plan(members[0], members=len(members), **how)
+            plans[key] = plan_for(members[0], members=len(members))
         groups.append(Group(members, own, plans[key], saved))
 
     families: dict[Any, list[int]] = {}
@@ -176,7 +177,7 @@ def _groups(jobs: list[Job], options: Options) -> list[Group]:
         families.setdefault(_family(job), []).append(place)
     new_names = (name for name in map(_FILE.format, itertools.count()) if name not in names)
     for family in families.values():
-        plan = make_plan(jobs[family[0]], alike=len(family), **how)
+        plan = plan_for(jobs[family[0]], alike=len(family))
         for start in range(0, len(family), plan.members):
             own = family[start : start + plan.members]
             groups.append(Group([jobs[place] for place in own], own, plan, checkpoint(next(new_names))))

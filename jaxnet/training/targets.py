@@ -46,7 +46,8 @@ class TargetChecker:
     """
 
     def __init__(self, objective: Objective, model: Model, class_weight: ClassWeight = None) -> None:
-        self.objective, self.weights = objective, spec((model.params, model.state))
+        self.objective = objective
+        self.weights: tuple[Params, State] = spec((model.params, model.state))
         self.class_weight = _by_output(class_weight, objective.terms)
         self._shapes, self._batchings = Recent(64), Recent(64)
         self._real_program, self._is_first = Program(_real, objective), True
