@@ -30,22 +30,26 @@ _LOWEST_IS_BEST = "loss", "error_rate", "rmse", "mae", "perplexity"
 
 def read_runs(file: Archive) -> tuple[list[SavedRun], Progress | None]:
     """The runs in a file of any release and, if it is a checkpoint, where they stand."""
-    if "runs" in file:
-        return run_file.read(file)
-    if "ledger" not in file:
+    if "runs" not in file and "ledger" not in file:
         raise FileError(f"'{file.path}' holds no run. For a model, use jn.load")
     with file.blamed():
-        ledger, identity = file["ledger"], file["identity"]
-        # 0.2.0 marked the runs that 0.1.0 had begun, and kept that release's recipe for them.
-        begun_by_0_1 = "draws" not in file or "first_rules" in file
-        progress = Progress(
-            step=ledger["step"],
-            ends=ledger["ends"],
-            pending=_pending(ledger, identity),
-            default_recipe=_RECIPE_OF_0_1 if begun_by_0_1 else None,
-            identity=_identity(identity),
-        )
-        return _runs(file, ledger, identity), progress
+        runs, progress = run_file.read(file) if "runs" in file else _read_ledger(file)
+        run_file.check(runs)
+    return runs, progress
+
+
+def _read_ledger(file: Archive) -> tuple[list[SavedRun], Progress]:
+    ledger, identity = file["ledger"], file["identity"]
+    # 0.2.0 marked the runs that 0.1.0 had begun, and kept that release's recipe for them.
+    begun_by_0_1 = "draws" not in file or "first_rules" in file
+    progress = Progress(
+        step=ledger["step"],
+        ends=ledger["ends"],
+        pending=_pending(ledger, identity),
+        default_recipe=_RECIPE_OF_0_1 if begun_by_0_1 else None,
+        identity=_identity(identity),
+    )
+    return _runs(file, ledger, identity), progress
 
 
 def _runs(file: Archive, ledger: dict[str, Any], identity: dict[str, Any]) -> list[SavedRun]:

@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from jaxnet.core.layer import Layer, Params, State
-from jaxnet.io.archive import Archive
+from jaxnet.io.archive import Archive, FileError
 from jaxnet.io.codec import Encoder
 from jaxnet.io.places import FilePath
 from jaxnet.runtime.frames import Columns
@@ -131,26 +131,38 @@ def open_file(path: FilePath, custom: Iterable[Any], place: Callable[[np.ndarray
 
 def read(file: Archive) -> tuple[list[SavedRun], Progress | None]:
     """The inverse of `entries`."""
-    records, runs = file["runs"], []
-    with file.blamed():
-        arrays = file["rows"]
-        for record in records:
-            if "weights" not in record:
-                record["weights"] = file["params"], file["state"]
-            for name in "rows", "validation_rows":
-                record[name] = None if record[name] is None else arrays[record[name]]
-            runs.append(SavedRun(**record | {"history": dict(record["history"])}))
-        if "progress" not in file:
-            return runs, None
-        progress = Progress(**(fields := file["progress"]))
-        return runs, replace(
-            progress, pending=dict(fields["pending"]), identity=Identity(**fields["identity"])
-        )
+    arrays, runs = file["rows"], []
+    for record in file["runs"]:
+        if "weights" not in record:
+            record["weights"] = file["params"], file["state"]
+        for name in "rows", "validation_rows":
+            record[name] = None if record[name] is None else arrays[record[name]]
+        runs.append(SavedRun(**record | {"history": dict(record["history"])}))
+    if "progress" not in file:
+        return runs, None
+    fields = file["progress"]
+    fields |= {"pending": dict(fields["pending"]), "identity": Identity(**fields["identity"])}
+    return runs, Progress(**fields)
+
+
+def check(runs: Sequence[SavedRun]) -> None:
+    """Refuse what is not in the form of runs. A file may hold anything."""
+    if not runs:
+        raise ValueError("its list of runs is empty")
+    for run in runs:
+        counts = run.steps, run.total_steps, run.total_epochs, run.draw_seed, run.best_epoch or 0
+        if not all(isinstance(count, int | np.integer) and count >= 0 for count in counts):
+            raise ValueError("a run's steps, epochs and seed must be whole numbers")
+        curves = run.history.values()
+        if not curves or not all(isinstance(curve, np.ndarray) and curve.ndim == 1 for curve in curves):
+            raise ValueError("a run's history must have arrays with a value for each epoch")
+        if not (isinstance(run.settings, dict) and isinstance(run.stopped, str)):
+            raise TypeError("a run's settings must be a dict, and the reason why it stopped must be text")
 
 
 def read_net(file: Archive, member: int) -> Layer:
     if "net" not in file and "nets" not in file:
-        raise ValueError(f"'{file.path}' holds weights but not their network. Pass that as net=")
+        raise FileError(f"'{file.path}' holds weights but not their network. Pass that as net=")
     return file["net"] if "net" in file else file["nets"][member]
 
 

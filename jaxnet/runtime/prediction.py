@@ -101,7 +101,7 @@ class CompiledForward:
             run = program.compiled_for(params, state, *given, key)
             return _CompiledBatch(None if everything else span, run, brief)
 
-        rows, *ragged = {len(leaf) for leaf in jax.tree.leaves(x)}
+        *ragged, rows = sorted({len(leaf) for leaf in jax.tree.leaves(x)})
         kind = shapes((x if ragged else with_rows(x, 1), with_rows(mask, 1), key)), modes()
         cost, units = self._analyses.get(kind, analyse)
         if any(unit.has_changed() for unit in units):

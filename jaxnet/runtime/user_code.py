@@ -6,7 +6,7 @@ from that what it computes now, whether it has effects, and whether it keeps row
 
 import contextlib
 import random
-import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -23,7 +23,7 @@ from jaxnet.core.layer import Context, Layer, Params, Pass, State, Wrapper, is_w
 from jaxnet.core.operations import Reach
 from jaxnet.core.paths import Tree
 
-_TRACES_AFTER_A_DRAW = 64
+_TRACES_AFTER_A_DRAW, _PAUSES = 64, 5
 
 Observer = Callable[[Layer, Params, State, Tree, Context], None]
 
@@ -97,13 +97,24 @@ class UserFunction:
         varies = any(self.has_changed() for _ in range(self.trials - 1))
         if not varies and _global_random_state() != before:
             # Either it drew a number that seldom matters, or another thread drew, such as a data loader's.
-            varies = _is_only_thread() or any(self.has_changed() for _ in range(_TRACES_AFTER_A_DRAW))
+            varies = self._draws_numbers() or any(self.has_changed() for _ in range(_TRACES_AFTER_A_DRAW))
         if varies:
             raise ValueError(
                 f"{self.name} computes something else each time that it is called, but compiled code would "
                 "repeat the first. Draw random numbers with jax.random from the key that it is given, not "
                 "with NumPy or Python, and change no variable in it"
             )
+
+    def _draws_numbers(self) -> bool:
+        """Whether the global generators move during every trace, and rest in pauses of the same length."""
+        for _ in range(_PAUSES):
+            before, started = _global_random_state(), time.monotonic()
+            self.trace()
+            after = _global_random_state()
+            time.sleep(time.monotonic() - started)
+            if after == before or after != _global_random_state():
+                return False
+        return True
 
     def reach(self, sizes: Iterable[int]) -> Reach:
         """How far it reaches across rows, taking any difference between these numbers of rows as mixing."""
@@ -136,12 +147,6 @@ class UserFunction:
 def _global_random_state() -> Any:
     _, words, *rest = np.random.get_state()
     return random.getstate(), np.asarray(words).tobytes(), rest
-
-
-def _is_only_thread() -> bool:
-    """Whether no other thread is alive, apart from jaxnet's own."""
-    others = set(threading.enumerate()) - {threading.current_thread()}
-    return all(thread.name.startswith("jaxnet") for thread in others)
 
 
 def can_split(functions: Sequence[UserFunction], sizes: Sequence[int]) -> bool:

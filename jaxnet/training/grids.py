@@ -19,6 +19,7 @@ from jaxnet.core.layer import Layer
 from jaxnet.gradients.objective import Batch
 from jaxnet.losses.penalties import Penalty
 from jaxnet.runtime.model import Model
+from jaxnet.runtime.user_code import UserFunction
 from jaxnet.training.data import Split, resample
 from jaxnet.training.job import AnyStep, Job, constants_of, read_job
 from jaxnet.training.options import Options
@@ -107,11 +108,18 @@ def _takes_arrays(step_at: StepAt, points: list[Point], names: list[str], job: J
         step = step_at(points[0] | numbers)
         return step(step.start(state, constants), constants, batch, None, constants.key(), 0)
 
-    def meaning(point: Point) -> Any:
-        """The step's fields and the traces of the user's functions, with numbers and arrays written alike."""
-        step = step_at(point)
-        jaxprs = [function.jaxpr for function in step.user_functions(job.shapes, job.batch_shapes)]
-        return static_key(step, rough=True), [traces.fingerprint(jaxpr, rough=True) for jaxpr in jaxprs]
+    def mean_the_same(of_numbers: AnyStep, of_arrays: AnyStep) -> bool:
+        """By the steps' fields and the traces of the user's functions, with numbers and arrays read alike."""
+        if static_key(of_numbers, rough=True) != static_key(of_arrays, rough=True):
+            return False
+        twins = {twin.name: twin for twin in of_arrays.user_functions(job.shapes, job.batch_shapes)}
+        return all(
+            function.name in twins and rough_trace(function) == rough_trace(twins[function.name])
+            for function in of_numbers.user_functions(job.shapes, job.batch_shapes)
+        )
+
+    def rough_trace(function: UserFunction) -> str:
+        return traces.fingerprint(function.jaxpr, rough=True)
 
     def arrays(point: Point) -> Point:
         return {name: jnp.asarray(float(point[name])) for name in names}
@@ -120,7 +128,7 @@ def _takes_arrays(step_at: StepAt, points: list[Point], names: list[str], job: J
         # A function that branches on a setting, or makes a size of it, fails when it is traced.
         jax.eval_shape(one_step, arrays(points[0]), job.shapes, job.batch_shapes, constants_of(job, 0, {}))
         # One that tests for the type `float` makes something else of an array.
-        return all(meaning(point) == meaning(point | arrays(point)) for point in points)
+        return all(mean_the_same(step_at(point), step_at(point | arrays(point))) for point in points)
     except (TypeError, ValueError, IndexError):  # an error with another cause comes again with plain numbers
         return False
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-from helpers import assert_close, blobs, initial
+from helpers import CE, assert_close, blobs, initial
 
 import jaxnet as jn
 import jaxnet.sklearn
@@ -24,8 +24,8 @@ ODD_VALUES = [None, True, -1, 0, 10**30, 0.5, float("nan"), "", "os.system", [],
 ODD_VALUES += [{"tuple": []}, {"function": "exit"}, {"builtin": "Layer", "fields": {}}]
 
 
-def parts(name):
-    with safetensors.safe_open(FIXTURES / f"{name}.safetensors", "numpy") as file:
+def parts(name, folder=FIXTURES):
+    with safetensors.safe_open(folder / f"{name}.safetensors", "numpy") as file:
         return json.loads(file.metadata()["contents"]), {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
 
 
@@ -47,6 +47,15 @@ def places(tree):
         yield tree, key
         if isinstance(value, dict | list):
             yield from places(value)
+
+
+def garbled(original, rng):
+    contents = copy.deepcopy(original)
+    (parent, key), (other, other_key) = rng.sample([*places(contents)], 2)
+    parent[key] = rng.choice([rng.choice(ODD_VALUES), copy.deepcopy(other[other_key])])
+    if rng.random() < 0.2:
+        del parent[key]
+    return contents
 
 
 def arrays_of(loaded):
@@ -77,19 +86,30 @@ def test_resealed_descriptions_give_an_error_or_keep_every_array(name, tmp_path)
     (original, arrays), rng, refused = parts(name), random.Random(0), 0
     expected = arrays_of(LOADERS[name](FIXTURES / f"{name}.safetensors"))
     for _ in range(300):
-        contents = copy.deepcopy(original)
-        (parent, key), (other, other_key) = rng.sample([*places(contents)], 2)
-        parent[key] = rng.choice([rng.choice(ODD_VALUES), copy.deepcopy(other[other_key])])
-        if rng.random() < 0.2:
-            del parent[key]
         try:
-            loaded = LOADERS[name](seal(tmp_path / "file", contents, arrays))
+            loaded = LOADERS[name](seal(tmp_path / "file", garbled(original, rng), arrays))
         except jn.FileError:
             refused += 1
         else:
             pairs = zip(arrays_of(loaded), expected, strict=True)
             assert all(np.array_equal(a, b) for a, b in pairs)
     assert refused > 100
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_resealed_checkpoint_gives_an_error_or_a_run_that_can_be_shown(released, tmp_path):
+    jn.fit(jn.Dense(3), *blobs(9), loss=CE, epochs=2, checkpoint=tmp_path)
+    (original, arrays), rng = parts("checkpoint", FIXTURES if released else tmp_path), random.Random(0)
+    refused = 0
+    for _ in range(300):
+        try:
+            run = jn.load_run(seal(tmp_path / "file", garbled(original, rng), arrays))
+        except jn.FileError:
+            refused += 1
+        else:
+            assert repr(run).startswith("Run(epochs=")
+            assert isinstance(run.steps, int)
+    assert refused > 50
 
 
 def test_nothing_that_a_file_names_is_imported_or_called(tmp_path):

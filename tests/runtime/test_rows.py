@@ -15,6 +15,7 @@ from jax import lax
 import jaxnet as jn
 from jaxnet.core.operations import Reach
 from jaxnet.runtime import programs
+from jaxnet.runtime.programs import Program
 from jaxnet.runtime.user_code import Results, UserFunction
 from jaxnet.training import plan
 
@@ -142,15 +143,16 @@ def test_a_model_whose_rows_affect_each_other_gives_what_apply_gives():
     assert jn.fit(model, dense, dense["x"], loss=MSE, epochs=2).steps == 2
 
 
-def test_an_ordinary_function_still_goes_through_in_few_small_pieces():
-    seen = []
-
-    def unit(v):
-        jax.debug.callback(lambda v: seen.append(len(v)), v)
-        return jnp.sin(v).reshape(len(v), -1)
-
+def test_an_ordinary_function_still_goes_through_in_few_small_batches(monkeypatch):
     x = blobs(10_000)[0]
-    assert_close(jn.Model(jn.Function(unit), {}, {})(x), np.sin(x))
+    seen, compiled_for = [], Program.compiled_for
+
+    def noting(program, params, state, x, *rest):
+        seen.append(x.shape[0])
+        return compiled_for(program, params, state, x, *rest)
+
+    monkeypatch.setattr(Program, "compiled_for", noting)
+    assert_close(jn.Model(jn.Function(lambda v: jnp.sin(v).reshape(len(v), -1)), {}, {})(x), np.sin(x))
     assert max(seen) == 4096
     model = jn.Model(jn.Function(jnp.cos), {}, {})
     with compilations() as compiled:

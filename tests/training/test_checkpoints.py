@@ -75,7 +75,7 @@ def test_a_list_of_batches_may_be_shuffled_but_not_replaced(tmp_path):
 
     first = on(np.r_[:20], np.r_[20:40])
     assert_same_run(on(np.r_[1:40:2], np.r_[:40:2]), first)
-    with pytest.raises(ValueError, match="the checksum of the list of batches was"):
+    with pytest.raises(ValueError, match="the list of batches was"):
         on(np.r_[:20], np.r_[40:60])
 
 
@@ -92,7 +92,10 @@ def started(tmp_path_factory):
             {"net": jn.Sequential(jn.Dense(9, bias=False), *[n.layer for n in noisy_net().nodes[1:]])},
             "'dense_0' was Dense.features=8.*now Dense.features=9",
         ),
-        ({"optimizer": optax.adam(optax.cosine_decay_schedule(0.05, 110))}, "optimizer makes other updates"),
+        (
+            {"optimizer": optax.adam(optax.cosine_decay_schedule(0.05, 110))},
+            "optimizer was .*100.* and is now .*110",
+        ),
         ({"optimizer": optax.adam(optax.cosine_decay_schedule(0.05, 100), b2=0.99)}, "optimizer"),
         ({"optimizer": optax.adamw(optax.cosine_decay_schedule(0.05, 100))}, "optimizer"),
         ({"optimizer": optax.sgd(0.1)}, "optimizer"),
@@ -186,7 +189,7 @@ def test_across_library_versions_functions_are_compared_by_name(tmp_path, monkey
 def test_other_folds_are_refused(tmp_path):
     rows, options = np.arange(90), {"fit": jn.fit_many, "validation": None, "epochs": 1, "group_size": 1}
     train(tmp_path, folds=3, **options)
-    for folds, message in (2, "more members or folds"), ([(rows[:60], rows[60:])] * 3, "the split"):
+    for folds, message in (2, "folds was 3 and is now 2"), ([(rows[:60], rows[60:])] * 3, "the split"):
         with pytest.raises(ValueError, match=message):
             train(tmp_path, folds=folds, **options)
 

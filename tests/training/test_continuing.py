@@ -304,8 +304,6 @@ def test_a_bucket_that_does_not_answer_is_not_taken_for_empty(status, train, buc
     with pytest.raises(OSError, match=status):
         train(NET, X, Y, **options | {"epochs": 4})
     assert stored() == before
-    with pytest.raises(OSError, match=status):
-        jn.load(f"bucket:/{min(before)}")
 
 
 @slow

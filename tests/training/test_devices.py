@@ -47,7 +47,8 @@ def test_the_rows_really_are_shared_out():
         )
         return x
 
-    jn.fit(jn.Sequential(jn.Dense(3), jn.Function(note)), X, Y, loss=CE, batch_size=18, epochs=1, devices=3)
+    net = jn.Sequential(jn.Dense(3), jn.Function(note))
+    jn.fit(net, X[:90], Y[:90], loss=CE, batch_size=18, epochs=1, devices=3)
     assert shards == {(6, 3)}
 
 

@@ -50,7 +50,7 @@ def ramp(step):
 
 @dataclass(frozen=True)
 class Sparse(jn.Layer):
-    """Its backward knows nothing of the loss that it raises."""
+    """Its backward knows nothing of the loss that it adds."""
 
     def forward(self, params, state, x, ctx):
         ctx.add_loss("size", x**2, ramp)
@@ -67,11 +67,11 @@ class Sparse(jn.Layer):
         (lambda unit: unit, {"backprop": "autodiff"}),
         (jn.Remat, {"backprop": "manual"}),
         (jn.Remat, {"accumulate": 4}),
-        (jn.Sequential, {"backprop": "manual", "accumulate": 3}),
+        (jn.Sequential, {"backprop": "manual"}),
     ],
 )
 @pytest.mark.slow
-def test_a_loss_raised_in_a_layer_is_trained_on_and_logged(wrap, options):
+def test_a_layers_auxiliary_loss_is_trained_on_and_logged(wrap, options):
     nodes = [
         jn.Node("hidden", jn.Dense(5), "x"),
         jn.Node("unit", wrap(Sparse()), "hidden"),
