@@ -36,7 +36,7 @@ from jaxnet.runtime.user_code import (
 
 Backprop = Literal["manual", "autodiff"]
 Scalar = Float[Array, ""]
-Rows = Bool[Array, " rows"] | None
+RowMask = Bool[Array, " rows"] | None
 """True at a batch's real rows and false at its padding rows. None if it has none."""
 
 Totals = dict[str, Any]
@@ -156,12 +156,12 @@ class Objective(Config):
     exact: frozenset[str] = frozenset()
 
     def evaluated(
-        self, params: Params, state: State, batch: Batch, rows: Rows, key: PRNGKeyArray | None
+        self, params: Params, state: State, batch: Batch, row_mask: RowMask, key: PRNGKeyArray | None
     ) -> tuple[Totals, list[Scored]]:
         """A batch in evaluation mode and at full precision."""
-        ctx = Context(False, key, batch.mask, scoring=self.scoring(params, state, batch, rows))
+        ctx = Context(False, key, batch.mask, scoring=self.scoring(params, state, batch, row_mask))
         done = folded(self.net, params, state).run(params, state, batch.x, ctx)
-        scored = self.scored(done, batch, rows, LAST_STEP)
+        scored = self.scored(done, batch, row_mask, LAST_STEP)
         return self._totals(scored, ctx, batch), scored
 
     def scoring(
@@ -169,7 +169,7 @@ class Objective(Config):
         params: Params,
         state: State,
         batch: Batch,
-        rows: Rows = None,
+        row_mask: RowMask = None,
         step: Any = LAST_STEP,
         mean_weight: Any = None,
     ) -> Scoring:
@@ -183,9 +183,9 @@ class Objective(Config):
             by_position = any(w.ndim > 1 for w in jax.tree.leaves(batch.sample_weight))
             real = self.real(params, state, batch) if by_position else [None] * len(self.terms)
             weights = row_weights(self.terms, batch.sample_weight, real or [batch.mask])
-        if weights is None and rows is None:
+        if weights is None and row_mask is None:
             return Scoring(step)
-        counted = jnp.ones(len(weights)) if rows is None else rows * 1.0  # pyright: ignore[reportArgumentType]
+        counted = jnp.ones(len(weights)) if row_mask is None else row_mask * 1.0  # pyright: ignore[reportArgumentType]
         if weights is None:
             return Scoring(step, counted, jnp.maximum(counted.sum(), 1))
         weights = weights * counted
@@ -204,17 +204,22 @@ class Objective(Config):
         return self.dry_run(params, state, batch, None, masks)
 
     def dry_run(
-        self, params: Params, state: State, batch: Batch, rows: Rows, read: Callable[[list[Scored]], Tree]
+        self,
+        params: Params,
+        state: State,
+        batch: Batch,
+        row_mask: RowMask,
+        read: Callable[[list[Scored]], Tree],
     ) -> Tree:
         """What `read` takes from a pass: masks, weights or counts. The compiler drops the rest of it."""
 
-        def run(params: Params, state: State, batch: Batch, rows: Rows) -> Tree:
+        def run(params: Params, state: State, batch: Batch, row_mask: RowMask) -> Tree:
             ctx = Context(False, jax.random.key(0), batch.mask, scoring=Scoring())
-            return read(self.scored(self.net.run(params, state, batch.x, ctx), batch, rows, LAST_STEP))
+            return read(self.scored(self.net.run(params, state, batch.x, ctx), batch, row_mask, LAST_STEP))
 
-        return without_effects(self, run)(params, state, batch, rows)
+        return without_effects(self, run)(params, state, batch, row_mask)
 
-    def scored(self, done: Pass, batch: Batch, rows: Rows, step: Any) -> list[Scored]:
+    def scored(self, done: Pass, batch: Batch, row_mask: RowMask, step: Any) -> list[Scored]:
         """Each term's values for a forward pass, with their weights."""
         scored = []
         for term in self.terms:
@@ -223,7 +228,7 @@ class Objective(Config):
             losses = values["loss"]
             if term.weights(batch.sample_weight) is not None:
                 term.require_rows(pair)
-            real = _product(losses, term.real(pair, losses, LAST_STEP), rows)
+            real = _product(losses, term.real(pair, losses, LAST_STEP), row_mask)
             weight = _product(losses, real, term.weights(batch.sample_weight))
             scored.append(Scored(pair, values, weight, losses.size if real is None else real.sum()))
         return scored
@@ -235,7 +240,7 @@ class Objective(Config):
         batch: Batch,
         key: PRNGKeyArray | None,
         scoring: Scoring,
-        rows: Rows = None,
+        row_mask: RowMask = None,
         divisors: Divisors = weight_sums,
     ) -> Gradient:
         """A batch in training mode, without the penalty.
@@ -248,9 +253,9 @@ class Objective(Config):
         def forward(params: Params) -> tuple[Scalar, tuple[State, Totals, Any]]:
             ctx = Context(True, key, batch.mask, scoring=scoring)
             done = net.run(params, state, batch.x, ctx)
-            if not self.manual and jax.tree.leaves((rows, batch.sample_weight, done.mask)):
-                done = done._replace(y=self._guarded(done, batch, rows))
-            scored = self.scored(done, batch, rows, scoring.step)
+            if not self.manual and jax.tree.leaves((row_mask, batch.sample_weight, done.mask)):
+                done = done._replace(y=self._guarded(done, batch, row_mask))
+            scored = self.scored(done, batch, row_mask, scoring.step)
             scales = [1 / jnp.where(size > 0, size, 1) for size in divisors(scored)]
             losses = [s.total("loss") * scale for s, scale in zip(scored, scales, strict=True)]
             losses += [ctx.aux_total()] if ctx.aux_losses else []
@@ -327,7 +332,9 @@ class Objective(Config):
         functions, done = user_units(self.net, params, state, batch.x, ctx, self.manual if train else None)
         for term in self.terms:
             pair = jax.eval_shape(term.pair, done.y, batch.y, done.mask)
-            functions += [self._score(term, name, pair, train) for name in term.users_functions(LAST_STEP)]
+            functions += [
+                self._as_user_function(term, name, pair, train) for name in term.users_functions(LAST_STEP)
+            ]
         if train and (penalty := self.penalty) is not None and not is_library_code(penalty):
             function = UserFunction(
                 "the penalty",
@@ -339,7 +346,7 @@ class Objective(Config):
             functions.append(function)
         return functions
 
-    def _score(self, term: Term, name: str, pair: Pair, train: bool) -> UserFunction:
+    def _as_user_function(self, term: Term, name: str, pair: Pair, train: bool) -> UserFunction:
         """A user's loss or metric."""
         differentiated = train and name == "loss"
 
@@ -387,15 +394,15 @@ class Objective(Config):
                 totals[name] = totals.get(name, 0) + loss.mean(scoring) * divisor
         return totals
 
-    def _guarded(self, done: Pass, batch: Batch, rows: Rows) -> Tree:
+    def _guarded(self, done: Pass, batch: Batch, row_mask: RowMask) -> Tree:
         """The outputs, through which no NaN comes back from a target that does not count."""
 
-        def weights(done: Pass, batch: Batch, rows: Rows) -> list[Values | None]:
-            return [s.weight for s in self.scored(done, batch, rows, LAST_STEP)]
+        def weights(done: Pass, batch: Batch, row_mask: RowMask) -> list[Values | None]:
+            return [s.weight for s in self.scored(done, batch, row_mask, LAST_STEP)]
 
         y, outputs = done.y, done._replace(state=None, cache=None)
         for term, weight in zip(
-            self.terms, without_effects(self.terms, weights)(outputs, batch, rows), strict=True
+            self.terms, without_effects(self.terms, weights)(outputs, batch, row_mask), strict=True
         ):
             part = jax.tree.map(lambda o, w=weight: _guarded(o, w) if is_float(o) else o, term.part(y))
             y = y | {term.output: part} if term.output else part

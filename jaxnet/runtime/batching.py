@@ -4,7 +4,8 @@ XLA compiles a program for each shape, which takes longer than most batches take
 lengthened to a width that is compiled anyway, with *padding rows*: copies of real rows, which add nothing to
 the loss and whose outputs are dropped. That is done only where the user's functions cannot notice it.
 
-`pad_rows` is the one function that adds padding rows. The three `for_...` functions decide how many.
+`pad_rows` is the one function that adds padding rows. The three `for_...` functions decide how many, and
+`training/microbatches.py` adds a few more if a batch does not divide evenly into microbatches.
 """
 
 import itertools
@@ -84,7 +85,7 @@ class Batching:
         return [*full, Span(self.rows - self.last_size, self.last_size, self.last_width)]
 
     def arrange(self, rows: Int[np.ndarray, "*lists rows"]) -> Int[np.ndarray, "*lists count width"]:
-        """Each list of row numbers as batches. Of the last batch, only the first `last_width` are to run."""
+        """Each list of row numbers as padded batches. The caller cuts the last batch to `last_width`."""
         return pad_rows(rows, self.count * self.width).reshape(*rows.shape[:-1], self.count, self.width)
 
 
@@ -102,7 +103,7 @@ def for_training(
     if plain.count > 1:
         last_width = for_short_batch(plain.last_size, plain.size, functions, batch_statistics, last=True)
         return Batching(rows, plain.size, plain.size, last_width)
-    if batch_statistics:  # all the data is one batch, whose statistics padding rows would only distort
+    if batch_statistics:  # this batch is all the data, so padding could only count some rows twice
         return plain
     wanted = _round_width(rows, cost, _FREE_FLOPS_IN_A_LOOP)
     width = for_short_batch(rows, min(wanted, batch_size or wanted), functions, False, last=True)
@@ -114,8 +115,9 @@ def for_short_batch(
 ) -> int:
     """The width at which to train on a short batch: the usual `width` if it may be padded, or else its own.
 
-    Layers such as `BatchNorm` do see padding rows, and for them padding is no shortcut but the documented
-    rule: it tops up an epoch's `last` batch, and a batch of one row, so that statistics have enough rows.
+    With `batch_statistics`, as in `BatchNorm`, padding is part of the result: an epoch's `last` batch, and a
+    batch of one row, are topped up so that their statistics come from a full batch. That holds even if a
+    function has effects, or adding a print would change what is learned.
     """
     if rows >= width:
         return rows
@@ -138,7 +140,7 @@ def for_evaluation(
     most_rows: int | None = None,
     in_a_loop: bool = False,
 ) -> Batching:
-    """Large batches of a few widths if no row affects another, and otherwise just those of `batch_size`.
+    """If no row affects another, large batches padded to round sizes. Otherwise `batch_size`, unpadded.
 
     Args:
         most_rows: the size of the large batches. By default, as many rows as need little memory.
@@ -166,7 +168,7 @@ def _rows_that_fit(cost: Cost) -> int:
 
 
 def _round_width(rows: int, cost: Cost, free_flops: float) -> int:
-    """The next power of eight or of two if the padding is free, or else one of four sizes to a doubling."""
+    """The next power of 8 or of 2 if that costs little, or else the next quarter between powers of 2."""
     bits = math.ceil(math.log2(rows))
     for coarse in 8 ** math.ceil(bits / 3), 2**bits:
         if (coarse - rows) * cost.flops < free_flops:

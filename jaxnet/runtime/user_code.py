@@ -117,7 +117,7 @@ class UserFunction:
         return True
 
     def reach(self, sizes: Iterable[int]) -> Reach:
-        """How far it reaches across rows, taking any difference between these numbers of rows as mixing."""
+        """Which rows a result depends on. If it acts otherwise at any of these batch sizes, that is all."""
         counts = {leaf.shape[:1] for leaf in jax.tree.leaves(self.rows)}
         if len(counts) != 1 or () in counts:
             return Reach.ALL if counts else Reach.OWN

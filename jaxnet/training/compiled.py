@@ -254,7 +254,7 @@ def _advance(
 
     Args:
         first: how many steps came before this chunk.
-        cuts: the bounds of so many `segments` of steps, each of which may end an epoch.
+        cuts, segments: the steps that bound the segments, and how many there are. Each may end an epoch.
         rank: which replica this is, if there are several.
     """
     one_step = _one_step(step, plan, devices, constants, chunk, first, rank)
@@ -327,8 +327,8 @@ def _one_step(
         number = constants.steps_before + first + index.astype(first.dtype)
         key = jax.random.fold_in(base_key, number)
         number = jnp.minimum(number, LAST_STEP).astype(jnp.int32)
-        batch, rows = chunk.batch(index)
-        state, totals = update(state, constants, devices.shard_rows(batch), rows, key, number)
+        batch, row_mask = chunk.batch(index)
+        state, totals = update(state, constants, devices.shard_rows(batch), row_mask, key, number)
         return state, _as_floats(totals)
 
     return one_step
@@ -340,8 +340,8 @@ def _epoch_log(
     weights, parts = step.weights(state), []
 
     def score(chunk: Chunk, index: Array) -> Totals:
-        batch, rows = chunk.batch(index)
-        return step.objective.evaluated(*weights, devices.shard_rows(batch), rows, validation_key())[0]
+        batch, row_mask = chunk.batch(index)
+        return step.objective.evaluated(*weights, devices.shard_rows(batch), row_mask, validation_key())[0]
 
     for chunk in validation:
         if len(chunk.indices) == 1:

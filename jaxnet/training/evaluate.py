@@ -16,7 +16,7 @@ from jaxnet.core.paths import Tree
 from jaxnet.gradients.objective import (
     Batch,
     Objective,
-    Rows,
+    RowMask,
     Scored,
     Totals,
     is_ragged,
@@ -182,12 +182,12 @@ class Scorer:
 
 
 def _score(
-    code: tuple[Objective, Devices], params: Params, state: State, batch: Batch, rows: Rows, key: Any
+    code: tuple[Objective, Devices], params: Params, state: State, batch: Batch, row_mask: RowMask, key: Any
 ) -> tuple[Totals, Tree]:
     """The totals and, for each term with metrics of all the data, its outputs, targets and weights."""
     objective, devices = code
     key = validation_key() if key is None else key
-    totals, scored = objective.evaluated(params, state, devices.shard_rows(batch), rows, key)
+    totals, scored = objective.evaluated(params, state, devices.shard_rows(batch), row_mask, key)
     examples = [
         (*s.pair[:2], _by_example(s)) for term, s in zip(objective.terms, scored, strict=True) if term.overall
     ]

@@ -19,7 +19,7 @@ from jaxtyping import Array
 
 from jaxnet.core import walk
 from jaxnet.core.arrays import aligned_zeros, spec, with_rows
-from jaxnet.gradients.objective import Batch, Rows, is_ragged, rows_of
+from jaxnet.gradients.objective import Batch, RowMask, is_ragged, rows_of
 from jaxnet.runtime.batching import Batching, concatenated, for_short_batch, pad_rows, take
 from jaxnet.training.job import Job
 from jaxnet.training.plan import Delivery, Plan
@@ -39,8 +39,8 @@ class Chunk:
     """Consecutive batches of one `width`. Its arrays have room for a fixed number, so one program serves all.
 
     Attributes:
-        data: all rows or, if they are `sent`, these batches along a first axis.
-        indices: for each step its row numbers or, if batches are `sent`, the number of its batch. Stacked
+        data: all rows or, if they are streamed, these batches along a first axis.
+        indices: for each step its row numbers or, if batches are streamed, the number of its batch. Stacked
             members each have their own.
         real_rows: for each step, how many rows come before its padding rows. None if there are none.
         first, steps: how many steps came before these, and how many these are.
@@ -56,21 +56,21 @@ class Chunk:
     steps: int = 0
     ends: Sequence[int] = ()
 
-    def batch(self, step: Array) -> tuple[Batch, Rows]:
+    def batch(self, step: Array) -> tuple[Batch, RowMask]:
         """Within a compiled program: the batch of one of these steps, and which of its rows are real."""
         batch, index = self.data, _at(self.indices, step)
-        if self.delivery == "rows":
+        if self.delivery == "gathered":
             batch = jax.tree.map(
                 lambda a: a.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False), batch
             )
-        elif self.delivery == "sent":
+        elif self.delivery == "streamed":
             batch = jax.tree.map(lambda a: _at(a, index), batch)
-            batch = batch if is_ragged(batch) else take(batch, slice(self.width))  # see `_sent`
+            batch = batch if is_ragged(batch) else take(batch, slice(self.width))  # see `_streamed`
         return batch, None if self.real_rows is None else jnp.arange(self.width) < _at(self.real_rows, step)
 
 
 Feed = Callable[[Plan, int, int, int], Chunk]
-"""`feed(plan, first, steps, epochs)`: the next steps from `first` on: at most so many, and so many epochs."""
+"""`feed(plan, first, steps, epochs)`: a chunk from step `first` on, of at most `steps` and `epochs`."""
 
 
 def _at(array: Array, index: Array) -> Array:
@@ -82,36 +82,39 @@ def array_feed(members: Sequence[Job]) -> Feed:
     job, orders = members[0], [_row_order(member) for member in members]
 
     def feed(plan: Plan, first: int, steps: int, epochs: int) -> Chunk:
-        batches, room, width = plan.batches, plan.steps_per_call, plan.batches.width
+        batches, capacity, width = plan.batches, plan.steps_per_call, plan.batches.width
         to_end = batches.count - first % batches.count
-        steps = min(steps, room, to_end + (epochs - 1) * batches.count)
+        steps = min(steps, capacity, to_end + (epochs - 1) * batches.count)
         if batches.last_width != width:  # a last batch that may not be padded is a chunk of its own
             if to_end == 1:
-                steps, room, width = 1, 1, batches.last_width
+                steps, capacity, width = 1, 1, batches.last_width
             else:
                 steps = min(steps, to_end - 1)
         ends = np.arange(to_end, steps + 1, batches.count)
-        real_rows = _real_rows(batches, room, ends - 1)
+        real_rows = _real_rows(batches, capacity, ends - 1)
 
-        if plan.delivery == "whole":
-            data, indices = _whole(job, job.data.batch, width), np.zeros((len(members), room), np.int32)
+        if plan.delivery == "full batch":
+            data, indices = (
+                _full_batch(job, job.data.batch, width),
+                np.zeros((len(members), capacity), np.int32),
+            )
         else:
-            indices = np.zeros((len(members), room, width), np.int32)
+            indices = np.zeros((len(members), capacity, width), np.int32)
             _write_orders(orders, batches, first, indices[:, :steps])
-            if plan.delivery == "rows":
+            if plan.delivery == "gathered":
                 data = _stored(job, job.data.batch, plan.stored_rows)
             else:
-                data = _sent(job, plan, take(job.data.batch, indices.reshape(-1, width)))
-                indices = np.arange(len(members) * room, dtype=np.int32).reshape(-1, room)
+                data = _streamed(job, plan, take(job.data.batch, indices.reshape(-1, width)))
+                indices = np.arange(len(members) * capacity, dtype=np.int32).reshape(-1, capacity)
         return Chunk(data, _by_member(indices), real_rows, plan.delivery, width, first, steps, ends.tolist())
 
     return feed
 
 
-def _real_rows(batches: Batching, room: int, last_steps: Any) -> np.ndarray | None:
+def _real_rows(batches: Batching, capacity: int, last_steps: Any) -> np.ndarray | None:
     if not batches.padded:
         return None
-    counts = np.full(room, batches.size, np.int32)
+    counts = np.full(capacity, batches.size, np.int32)
     counts[last_steps] = batches.last_size
     return counts
 
@@ -167,7 +170,7 @@ def validation_chunks(members: Sequence[Job], plan: Plan) -> list[Chunk]:
     data, place = job.validation or job.data, job.options.devices.place
     if data.indivisible or job.data.indivisible:
         indices = _by_member(np.zeros((len(members), 1), np.int32))
-        return [Chunk(_whole(job, data.batch, len(data)), place(indices), None, "whole", len(data))]
+        return [Chunk(_full_batch(job, data.batch, len(data)), place(indices), None, "full batch", len(data))]
     rows = [np.arange(len(data)) if member.held_rows is None else member.held_rows for member in members]
     order = batches.arrange(np.array(rows, np.int32))
     parts = [order]
@@ -175,17 +178,17 @@ def validation_chunks(members: Sequence[Job], plan: Plan) -> list[Chunk]:
         parts = [order[:, :-1], order[:, -1:, : batches.last_width]]
     stored = _stored(job, data.batch, plan.stored_validation_rows)
     real_rows = place(_real_rows(batches, batches.count, -1))
-    return [Chunk(stored, place(_by_member(part)), real_rows, "rows", part.shape[-1]) for part in parts]
+    return [Chunk(stored, place(_by_member(part)), real_rows, "gathered", part.shape[-1]) for part in parts]
 
 
-def _whole(job: Job, data: Batch, width: int) -> Batch:
+def _full_batch(job: Job, data: Batch, width: int) -> Batch:
     """All the data as one batch on the device."""
 
     def send() -> Batch:
         padded = data if width == rows_of(data) else take(data, pad_rows(np.arange(rows_of(data)), width))
         return job.options.devices.place(padded)
 
-    return job.shared.get(("whole", id(data), width), send)
+    return job.shared.get(("full batch", id(data), width), send)
 
 
 def _stored(job: Job, data: Batch, rows: int) -> Batch:
@@ -201,7 +204,7 @@ def _stored(job: Job, data: Batch, rows: int) -> Batch:
     return jax.tree.map(lambda a: job.shared.get(("stored", id(a), rows), functools.partial(send, a)), data)
 
 
-def _sent(job: Job, plan: Plan, batches: Batch) -> Batch:
+def _streamed(job: Job, plan: Plan, batches: Batch) -> Batch:
     """Arrays of `(batches, rows, ...)` on the devices, each of which gets just its own rows if it can."""
     devices = job.options.devices
     widths = {array.shape[1] for array in jax.tree.leaves(batches)}
@@ -243,23 +246,23 @@ class SourceFeed:
     def __call__(self, plan: Plan, first: int, steps: int, epochs: int) -> Chunk:
         item, self._waiting = self._waiting or next(self._batches), None
         batch = self._padded(item, plan)
-        shapes, room, taken = spec(batch), plan.source_steps(batch), 0
-        buffer = jax.tree.map(lambda s: np.zeros((room, *s.shape), s.dtype), shapes)
-        real_rows = np.zeros(room, np.int32)
+        shapes, capacity, taken = spec(batch), plan.source_steps(batch), 0
+        buffer = jax.tree.map(lambda s: np.zeros((capacity, *s.shape), s.dtype), shapes)
+        real_rows = np.zeros(capacity, np.int32)
         while True:
             for rows, values in zip(jax.tree.leaves(buffer), jax.tree.leaves(batch), strict=True):
                 rows[taken] = values
             real_rows[taken] = rows_of(item.batch)
             taken += 1
-            if item.last or taken == min(steps, room):
+            if item.last or taken == min(steps, capacity):
                 break
             following = next(self._batches)
             if spec(batch := self._padded(following, plan)) != shapes:
                 self._waiting = following
                 break
             item = following
-        indices = _by_member(np.tile(np.arange(room, dtype=np.int32), (plan.members, 1)))
-        chunk = Chunk(_sent(self._job, plan, buffer), indices, real_rows, "sent", rows_of(shapes))
+        indices = _by_member(np.tile(np.arange(capacity, dtype=np.int32), (plan.members, 1)))
+        chunk = Chunk(_streamed(self._job, plan, buffer), indices, real_rows, "streamed", rows_of(shapes))
         ends = [taken] if item.last else []
         return replace(chunk, real_rows=real_rows if plan.pads else None, first=first, steps=taken, ends=ends)
 

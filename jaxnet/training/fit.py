@@ -144,7 +144,8 @@ def fit(
 
         **Your own code.** A unit, loss or penalty with effects, such as `jax.debug.print`, runs once a step
         on just the batch's rows. So does one with a `jax.custom_vjp` or a `backward` of your own. Such a
-        batch is neither padded nor shared among cores, and `accumulate` is refused.
+        batch is neither shared among cores nor padded, except to top it up for `BatchNorm`, and `accumulate`
+        is refused.
 
         **Sources of batches.** A source does its own shuffling, and each new shape compiles once. If it has
         no `len`, the default recipe reads it once to count its batches. A generator object is spent after

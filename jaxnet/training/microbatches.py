@@ -18,7 +18,7 @@ from jaxnet.core.context import Scoring
 from jaxnet.core.layer import Context, Layer, Params, Pass, Replay, State, Wrapper
 from jaxnet.core.paths import Tree
 from jaxnet.gradients.freezing import where_frozen, without_frozen
-from jaxnet.gradients.objective import Batch, Divisors, Gradient, Objective, Rows, rows_of
+from jaxnet.gradients.objective import Batch, Divisors, Gradient, Objective, RowMask, rows_of
 from jaxnet.kernel.replicas import all_reduce
 from jaxnet.runtime.batching import pad_rows, take
 from jaxnet.training.devices import Devices
@@ -42,7 +42,7 @@ def accumulated_gradient(
     batch: Batch,
     key: PRNGKeyArray,
     scoring: Scoring,
-    rows: Rows,
+    row_mask: RowMask,
     divisors: Divisors,
     rank: Any = None,
 ) -> Gradient:
@@ -55,18 +55,18 @@ def accumulated_gradient(
     weights = jnp.pad(scoring.weights, (0, width - count))  # pyright: ignore[reportArgumentType]
     if width > count:  # microbatches have one size, so a batch that does not divide evenly is padded
         order, is_real = pad_rows(np.arange(count), width), jnp.arange(width) < count
-        batch, rows = take(batch, order), is_real if rows is None else rows[order] & is_real
+        batch, row_mask = take(batch, order), is_real if row_mask is None else row_mask[order] & is_real
     # Each microbatch is divided by what the whole batch would be, so that their results simply add up.
-    whole = objective.dry_run(params, state, batch, rows, divisors)
+    whole = objective.dry_run(params, state, batch, row_mask, divisors)
     objective = replace(objective, net=_with_draws_in_place(objective.net, plan))
 
     def gradient(first_row: Any) -> Gradient:
-        part, own_rows, own_weights = jax.tree.map(
-            lambda a: jax.lax.dynamic_slice_in_dim(a, first_row, size), (batch, rows, weights)
+        part, own_mask, own_weights = jax.tree.map(
+            lambda a: jax.lax.dynamic_slice_in_dim(a, first_row, size), (batch, row_mask, weights)
         )
         own_scoring = scoring._replace(weights=own_weights, first_row=first_row)
         part = devices.shard_rows(part)
-        return objective.gradient(params, state, part, key, own_scoring, own_rows, lambda _: whole)
+        return objective.gradient(params, state, part, key, own_scoring, own_mask, lambda _: whole)
 
     def add(grads: Params, first_row: Any) -> tuple[Params, Tree]:
         found = gradient(first_row)

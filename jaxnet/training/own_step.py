@@ -11,7 +11,7 @@ from jaxnet.core import paths
 from jaxnet.core.arrays import spec
 from jaxnet.core.config import Config
 from jaxnet.core.paths import Tree
-from jaxnet.gradients.objective import ROWS, Batch, Objective, Rows, Totals, rows_of
+from jaxnet.gradients.objective import ROWS, Batch, Objective, RowMask, Totals, rows_of
 from jaxnet.runtime.cost import Cost, program_cost
 from jaxnet.runtime.model import Model
 from jaxnet.runtime.user_code import Results, UserFunction, any_key
@@ -83,7 +83,7 @@ class OwnStep(Config):
         state: TrainState,
         constants: Constants,
         batch: Batch,
-        rows: Rows,
+        row_mask: RowMask,
         key: PRNGKeyArray,
         number: Any,
     ) -> tuple[TrainState, Totals]:

@@ -26,8 +26,8 @@ from jaxnet.runtime.user_code import UserFunction, can_split
 from jaxnet.training.job import Job
 from jaxnet.training.step import GradientStep
 
-Delivery = Literal["rows", "whole", "sent"]
-"""How a step gets its batch: as `rows` of data on the device, the `whole` of that, or `sent` by the host."""
+Delivery = Literal["gathered", "full batch", "streamed"]
+"""Whether a step gathers its rows from data on the device, takes all of that, or is sent them by the host."""
 
 _LARGE_BYTES = 2**25  # of weights, from where on the state is overwritten and no copy of it is kept
 _CPU_MEMORY = 2**33
@@ -322,9 +322,9 @@ def _most_members(job: Job, member_flops: float, room: int, per_thread: int) -> 
 
 def _delivery(job: Job) -> Delivery:
     if job.data.source or not (job.data.in_memory or job.data.indivisible):
-        return "sent"
+        return "streamed"
     all_rows = job.batch_size == len(job.data) and job.held_rows is None and not job.options.bootstrap
-    return "whole" if all_rows else "rows"
+    return "full batch" if all_rows else "gathered"
 
 
 def _stored_rows(data: Batch) -> int:
@@ -341,7 +341,7 @@ def _stored_rows(data: Batch) -> int:
 
 def _steps_per_call(job: Job, rows: int) -> int:
     """As many as keep small what the host sends, for steps of so many rows."""
-    if _delivery(job) == "sent":
+    if _delivery(job) == "streamed":
         steps = _BUFFER_BYTES // max(_bytes(with_rows(job.data.batch, rows)), 1)
     else:
         steps = max(_ROW_NUMBERS // rows, 1024)

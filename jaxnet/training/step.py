@@ -23,7 +23,7 @@ from jaxnet.gradients.objective import (
     Batch,
     Gradient,
     Objective,
-    Rows,
+    RowMask,
     Scored,
     Totals,
     weight_sums,
@@ -120,23 +120,23 @@ class GradientStep(Config):
         state: TrainState,
         constants: Constants,
         batch: Batch,
-        rows: Rows,
+        row_mask: RowMask,
         key: PRNGKeyArray,
         number: Any,
         take_gradient: TakeGradient = Objective.gradient,
         take_loss: TakeGradient = Objective.gradient,
     ) -> tuple[TrainState, Totals]:
-        """Take the step with this `number`, on a batch of which these `rows` are real.
+        """Take the step with this `number`, on a batch whose real rows `row_mask` marks.
 
         Args:
             take_gradient: is called once, for the update.
             take_loss: is called as often as the optimiser asks for the loss, as a line search does.
         """
         batch, means = augmented(self.augment, batch, key), constants.mean_weights
-        # Weights that carry the data's units, as for years, need all their digits.
+        # Weights that are scaled to raw features, such as calendar years, need float32 even under bfloat16.
         objective = replace(self.objective, exact=frozenset(constants.scaling))
         row_mean = None if means is None else means[-1]
-        scoring = objective.scoring(state.params, state.state, batch, rows, number, row_mean)
+        scoring = objective.scoring(state.params, state.state, batch, row_mask, number, row_mean)
 
         def divisors(scored: list[Scored]) -> list[Any]:
             if means is None:
@@ -144,7 +144,7 @@ class GradientStep(Config):
             return [s.count * means[index] for index, s in enumerate(scored)]
 
         def gradient(take: TakeGradient, objective: Objective, params: Params) -> Gradient:
-            found = take(objective, params, state.state, batch, key, scoring, rows, divisors)
+            found = take(objective, params, state.state, batch, key, scoring, row_mask, divisors)
             return objective.penalized(params, found)
 
         def loss_at(trainable: Params) -> Any:
