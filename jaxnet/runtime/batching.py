@@ -37,8 +37,8 @@ _BRIEF_FLOPS = 2e7  # up to here, waking threads takes about as long as the work
 
 def pad_rows(rows: Int[np.ndarray, "*lists rows"], width: int) -> Int[np.ndarray, "*lists width"]:
     """Each list of row numbers, lengthened to this width by starting it over."""
-    count = rows.shape[-1]
-    return rows if count == width else rows[..., np.arange(width) % count]
+    missing = np.arange(width - rows.shape[-1]) % rows.shape[-1]
+    return np.concatenate([rows, rows[..., missing]], axis=-1) if len(missing) else rows
 
 
 class Span(NamedTuple):

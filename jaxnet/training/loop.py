@@ -58,10 +58,15 @@ class TrainingLoop:
 
     Args:
         raises: whether divergence is an error, and not just the end of that member.
+
+    Attributes:
+        speed: the steps a second of the latest chunk, which sets the length of the next. It may be given
+            beforehand, from a group with the same plan.
     """
 
     def __init__(self, jobs: Sequence[Job], plan: Plan, checkpoint: Checkpoint | None, raises: bool) -> None:
         self.stopped: Reason = "running"
+        self.speed = 0.0
         self._jobs, self._checkpoint, self._raises = jobs, checkpoint, raises
         self._job, self._options, self._devices = jobs[0], jobs[0].options, jobs[0].options.devices
         monitor, *_ = [job.monitor for job in jobs]  # each checks it against its own validation rows
@@ -112,6 +117,8 @@ class TrainingLoop:
 
     def _train(self, deadline: float, progress: ProgressBar, signals: Signals) -> Reason:
         history, upcoming, fewest_steps = self._history, None, self._chunk_steps
+        if not self._devices.multi_process:  # processes must agree on a length, which they do later
+            self._chunk_steps = max(self._steps_that_fit(deadline), fewest_steps)
         while history.epochs < self._job.epochs and history.active:
             started = time.monotonic()
             chunk = upcoming or self._next_chunk(history.step, history.epochs)
@@ -132,9 +139,8 @@ class TrainingLoop:
                     self._record(chunk, state, wait(), signals)
 
             # The first chunk's time may include compiling, so it can only make the next one longer.
-            now = time.monotonic()
-            fitting = chunk.steps * min(_CHUNK_SECONDS, deadline - now) / (now - started + 1e-6)
-            self._chunk_steps, fewest_steps = max(int(fitting), fewest_steps), 1
+            self.speed = chunk.steps / (time.monotonic() - started + 1e-6)
+            self._chunk_steps, fewest_steps = max(self._steps_that_fit(deadline), fewest_steps), 1
             self._show(progress)
             if self._job.reads_a_source and (last or callbacks or self._tracing.due):
                 self._refuse_changes()
@@ -143,6 +149,9 @@ class TrainingLoop:
             if reason and not last:
                 return reason
         return "epochs"
+
+    def _steps_that_fit(self, deadline: float) -> int:
+        return int(self.speed * min(_CHUNK_SECONDS, deadline - time.monotonic()))
 
     def _next_chunk(self, step: int, epochs: int) -> Chunk:
         """The chunk from here on, which stops where a callback is due or an epoch must be scored."""

@@ -200,17 +200,20 @@ def _train(
 ) -> None:
     """Put each member's run in `finished`, as far as it gets."""
     workers = min(len(groups), *(group.plan.workers for group in groups))
+    speeds: dict[int, float] = {}
 
     def train(number: int) -> None:
         if options.devices.all_gather([signals.stop.is_set()]).any():
             return
         group = groups[number]
         loop = TrainingLoop(group.jobs, group.plan, group.checkpoint, raises=False)
+        loop.speed = speeds.get(id(group.plan), 0)
         # Each group gets an equal share of the time that is left.
         turns, now = math.ceil((len(groups) - number) / workers), time.monotonic()
         try:
             loop.train(now + (options.deadline - now) / turns, bar, signals)
         finally:
+            speeds[id(group.plan)] = loop.speed
             finished.update(zip(group.places, loop.runs(), strict=True))
 
     if workers == 1:
