@@ -68,7 +68,9 @@ def test_stochastic_depth_drops_whole_rows_wherever_the_batch_is_cut():
     assert_close(output(layer, ones), ones, 0)
     net, x = jn.Residual(jn.Dense(3), layer), normal(32, 3)
     options = {"loss": MSE, "optimizer": optax.sgd(0.1), "epochs": 2}
-    assert_same_run(*(jn.fit(net, x, -x, accumulate=pieces, **options) for pieces in (1, 4)), 1e-5)
+    assert_same_run(
+        *(jn.fit(net, x, -x, accumulate=microbatches, **options) for microbatches in (1, 4)), 1e-5
+    )
 
 
 @pytest.mark.parametrize("mean", [False, True])

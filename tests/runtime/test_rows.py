@@ -178,14 +178,14 @@ def test_draws_do_not_depend_on_pieces_or_devices(monkeypatch):
         assert_same_run(jn.fit(net, x, Y[:12], **options | change), whole, 1e-5)
 
 
-@pytest.mark.parametrize("pieces", [1, 2])
-def test_the_rows_that_batch_norm_takes_its_statistics_from(pieces):
-    """A short last batch is topped up from the epoch's start, and each piece is a batch of its own."""
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_the_rows_that_batch_norm_takes_its_statistics_from(microbatches):
+    """A short last batch is topped up from the epoch's start, and each microbatch is a batch of its own."""
     model = initial(jn.Sequential(jn.Dense(3, bias=False), jn.BatchNorm()), X)
     params, mean = model.params, None
 
     def loss(params, x, y, counted):
-        h = (x @ params["dense_0"]["w"]).reshape(pieces, -1, 3)
+        h = (x @ params["dense_0"]["w"]).reshape(microbatches, -1, 3)
         z = ((h - h.mean(1, keepdims=True)) / jnp.sqrt(h.var(1, keepdims=True) + 1e-5)).reshape(-1, 3)
         outputs = z * params["batchnorm_0"]["scale"][None] + params["batchnorm_0"]["b"][None]
         return CE(outputs, y)[:counted].mean(), h.mean((0, 1))
@@ -197,7 +197,7 @@ def test_the_rows_that_batch_norm_takes_its_statistics_from(pieces):
         params = jax.tree.map(lambda p, g: p - 0.1 * g, params, grads)
         mean = seen if mean is None else 0.9 * mean + 0.1 * seen
     options = {"optimizer": optax.sgd(0.1), "epochs": 1, "batch_size": 8, "shuffle": False}
-    found = jn.fit(model, X[:10], Y[:10], loss=CE, accumulate=pieces, **options).model
+    found = jn.fit(model, X[:10], Y[:10], loss=CE, accumulate=microbatches, **options).model
     assert_close((found.params, found.state["batchnorm_0"]["mean"]), (params, mean))
 
 

@@ -24,7 +24,7 @@ OPTIONS = {
 @pytest.mark.parametrize(
     "changes",
     [{}, {"accumulate": 2}, {"x": [(X[:40], Y[:40]), (X[40:], Y[40:])], "y": None, "validation": (X, Y)}],
-    ids=["plain", "pieces", "stream"],
+    ids=["plain", "microbatches", "stream"],
 )
 @pytest.mark.slow
 def test_several_devices_equal_one(changes):
