@@ -30,57 +30,57 @@ class Symbol(Symbolic):
         part: as in a node's inputs, `".state"` for instance.
     """
 
-    recorder: Callable[..., "Symbol"]
+    recorder: Callable[..., Symbol]
     source: int | str
     part: str = ""
 
     __array_ufunc__ = None  # so that `np.float32(2) * x` comes to `__rmul__`
 
-    def record(self, layer: Layer, x: Any, name: str | None = None, shares: str | None = None) -> "Symbol":
+    def record(self, layer: Layer, x: Any, name: str | None = None, shares: str | None = None) -> Symbol:
         return self.recorder(layer, x, name, shares)
 
-    def __add__(self, other: Any) -> "Symbol":
+    def __add__(self, other: Any) -> Symbol:
         return Add()(self, other) if isinstance(other, Symbol) else Affine(shift=_number(other))(self)
 
-    def __radd__(self, other: Any) -> "Symbol":
+    def __radd__(self, other: Any) -> Symbol:
         return self if type(other) is int and other == 0 else self + other  # as `sum` starts
 
-    def __sub__(self, other: Any) -> "Symbol":
+    def __sub__(self, other: Any) -> Symbol:
         return Subtract()(self, other) if isinstance(other, Symbol) else self + -_number(other)
 
-    def __rsub__(self, other: Any) -> "Symbol":
+    def __rsub__(self, other: Any) -> Symbol:
         return Affine(-1, _number(other))(self)
 
-    def __mul__(self, other: Any) -> "Symbol":
+    def __mul__(self, other: Any) -> Symbol:
         return Multiply()(self, other) if isinstance(other, Symbol) else Affine(_number(other))(self)
 
-    def __rmul__(self, other: Any) -> "Symbol":
+    def __rmul__(self, other: Any) -> Symbol:
         return self * other
 
-    def __truediv__(self, other: Any) -> "Symbol":
+    def __truediv__(self, other: Any) -> Symbol:
         return Divide()(self, other) if isinstance(other, Symbol) else self * (1 / _number(other))
 
-    def __rtruediv__(self, other: Any) -> "Symbol":
+    def __rtruediv__(self, other: Any) -> Symbol:
         return self**-1 * other
 
-    def __pow__(self, other: Any) -> "Symbol":
+    def __pow__(self, other: Any) -> Symbol:
         return Power(_number(other))(self)
 
-    def __rpow__(self, other: Any) -> "Symbol":
+    def __rpow__(self, other: Any) -> Symbol:
         if isinstance(base := _number(other), int | float) and base <= 0:
             raise ValueError(f"only a positive number can be raised to the power of a value, got {base}")
         return Exponential(base)(self)
 
-    def __matmul__(self, other: Any) -> "Symbol":
+    def __matmul__(self, other: Any) -> Symbol:
         return MatMul()(self, other)
 
-    def __neg__(self) -> "Symbol":
+    def __neg__(self) -> Symbol:
         return self * -1
 
-    def __abs__(self) -> "Symbol":
+    def __abs__(self) -> Symbol:
         return Absolute()(self)
 
-    def __getitem__(self, index: Any) -> "Symbol":
+    def __getitem__(self, index: Any) -> Symbol:
         if isinstance(index, Symbol):
             return Gather()(self, index)
         if isinstance(index, str) or (isinstance(index, int | np.integer) and index >= 0):

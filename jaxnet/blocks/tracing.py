@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxnet.blocks.symbols import NO_ARRAY, Symbol
-from jaxnet.core.config import changed, parts, required
+from jaxnet.core.config import changed, parts, required, signature
 from jaxnet.core.graph import Graph, Node, has_weights
 from jaxnet.core.layer import Layer, unwrap
 from jaxnet.core.reuse import Shared, Trained
@@ -65,7 +65,7 @@ def graph(function: Callable[..., Any]) -> Graph:
     if isinstance(function, Layer) or not callable(function) or not (inputs := required(function)):
         raise TypeError(f"graph takes a function with an argument for each input, got {function!r}")
     recording = _Recording(inputs)
-    given = inspect.signature(function).bind_partial()
+    given = signature(function).bind_partial()
     given.arguments.update({name: Symbol(recording, name) for name in inputs})
     try:
         result = function(*given.args, **given.kwargs)
@@ -109,7 +109,11 @@ class _Recording:
         return Symbol(self, len(self.calls) - 1)
 
     def finish(self, result: Any) -> Graph:
-        if isinstance(result, dict) and result and all(map(self._can_name, result.values(), result)):
+        if (
+            isinstance(result, dict)
+            and result
+            and all(map(self._can_name, result.values(), result, strict=True))
+        ):
             outputs = tuple(self._named(value, key) for key, value in result.items())
         else:
             outputs = self._symbol(result)

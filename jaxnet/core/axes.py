@@ -53,7 +53,8 @@ def follow(
         folded = axis is not None and (axis < 0 or x.shape[axis] != sizes[0])
         return Outcome(Reach.ALL, None) if folded else Outcome(value.spent, axis)
 
-    return jax.tree.structure(shapes).unflatten(map(outcome, values, *map(jax.tree.leaves, (shapes, other))))
+    leaves, structure = jax.tree.flatten(shapes)
+    return structure.unflatten(map(outcome, values, leaves, jax.tree.leaves(other), strict=True))
 
 
 def outcomes(tree: Tree) -> list[Outcome]:
@@ -108,15 +109,18 @@ class _Reader:
         a, b = traces.body(closed), traces.body(other)
         if len(inputs) != len(a.invars) or _wiring(a) != _wiring(b):
             return [_MIXED] * len(a.outvars)
-        constants = map(self._constant, getattr(closed, "consts", ()), getattr(other, "consts", ()))
+        constants = map(
+            self._constant, getattr(closed, "consts", ()), getattr(other, "consts", ()), strict=True
+        )
         known = dict(zip([*a.constvars, *a.invars], [*constants, *inputs], strict=True))
 
         def get(x: Any, y: Any) -> _Value:
             return self._constant(x.val, y.val) if isinstance(x, Literal) else known[x]
 
         for e, f in zip(a.eqns, b.eqns, strict=True):
-            known.update(zip(e.outvars, self._results(e, f, [*map(get, e.invars, f.invars)]), strict=False))
-        return [*map(get, a.outvars, b.outvars)]
+            given = [*map(get, e.invars, f.invars, strict=True)]
+            known.update(zip(e.outvars, self._results(e, f, given), strict=False))
+        return [*map(get, a.outvars, b.outvars, strict=True)]
 
     def _constant(self, a: Any, b: Any) -> _Value:
         """A constant mixes nothing if it is the same at both sizes, or the longer starts with the shorter."""

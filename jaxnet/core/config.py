@@ -4,16 +4,15 @@ import copy
 import dataclasses
 import functools
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Hashable, Iterator
 from types import CellType, FunctionType
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
 from jaxnet.core.arrays import is_float
-
-T = TypeVar("T")
 
 NOT_COMPILED = {"compiled": False}
 """Metadata for a field that no compiled program reads, such as an initialiser."""
@@ -71,7 +70,7 @@ def is_users(thing: Config, method: str) -> bool:
     return function is not None and not any(vars(base).get(method) is function for base in own)
 
 
-def changed(config: T, **fields: Any) -> T:
+def changed[T](config: T, **fields: Any) -> T:
     """A copy with these fields. Unlike `dataclasses.replace`, it suits a subclass with its own `__init__`."""
     config = copy.copy(config)
     vars(config).update(fields)
@@ -142,10 +141,15 @@ def is_library_code(value: Any) -> bool:
     return static_key(value) is not None
 
 
+def signature(function: Callable[..., Any]) -> inspect.Signature:
+    """A function's signature. Its annotations may name types that are imported only for a type checker."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
+
+
 def takes_two(function: Callable[..., Any]) -> bool:
     """Whether a function takes a second argument, as optax's `l2_loss(predictions, targets=None)` can."""
     try:
-        inspect.signature(function).bind_partial(0, 0)
+        signature(function).bind_partial(0, 0)
     except TypeError:
         return False
     except ValueError:
@@ -156,7 +160,7 @@ def takes_two(function: Callable[..., Any]) -> bool:
 def required(function: Callable[..., Any]) -> list[str]:
     """The names of the arguments that a function must be given."""
     try:
-        arguments = inspect.signature(function).parameters.values()
+        arguments = signature(function).parameters.values()
     except ValueError:  # some of Python's own, such as an itemgetter, do not tell
         return []
     return [

@@ -158,7 +158,7 @@ class Context:
         """The weighted sum of the auxiliary losses so far."""
         return sum((r.weight * r.mean(self.scoring or Scoring()) for r in self.aux_losses), jnp.zeros(()))
 
-    def at(self, name: str, mask: Tree, train: bool | None = None) -> "Context":
+    def at(self, name: str, mask: Tree, train: bool | None = None) -> Context:
         """The context to give a part of the running layer: it has its own path, key and mask."""
         inner = Context(
             self.train if train is None else train, self._key, mask, join(self.path, name), self.scoring
@@ -166,7 +166,7 @@ class Context:
         inner.aux_losses = self.aux_losses
         return inner
 
-    def anew(self, **changes: Any) -> "Context":
+    def anew(self, **changes: Any) -> Context:
         """A context that collects auxiliary losses in a list of its own."""
         fields = {"train": self.train, "mask": self.mask, "path": self.path, "scoring": self.scoring}
         return Context(key=self._key, **fields | changes)

@@ -44,7 +44,7 @@ class _AuxReplay(Replay):
     """The cache of a layer that added an auxiliary loss, of which its own `backward` knows nothing."""
 
 
-def pull_back(layer: "Layer", params: Params, cache: Tree, dy: Tree) -> tuple[Params, Tree]:
+def pull_back(layer: Layer, params: Params, cache: Tree, dy: Tree) -> tuple[Params, Tree]:
     """`backward` as containers call it."""
     if isinstance(cache, _AuxReplay):
         return Layer.backward(layer, params, cache, dy)
@@ -54,7 +54,7 @@ def pull_back(layer: "Layer", params: Params, cache: Tree, dy: Tree) -> tuple[Pa
 class Symbolic:
     """Stands for an array while `jn.graph` runs a function."""
 
-    def record(self, layer: "Layer", x: Any, name: str | None = None, shares: str | None = None) -> Any:
+    def record(self, layer: Layer, x: Any, name: str | None = None, shares: str | None = None) -> Any:
         """Add a node that runs `layer` on `x` to this value's graph, and stand for its output."""
         raise NotImplementedError
 
@@ -309,7 +309,7 @@ class Layer(Config):
         """Whether rows affect each other in any other way. A user's layer is traced to find that out."""
         return False
 
-    def rearranged(self, earlier: "Layer") -> "tuple[Layer, Layer] | None":
+    def rearranged(self, earlier: Layer) -> tuple[Layer, Layer] | None:
         """Given the layer that feeds this one: two faster layers to run in their places, if there are any."""
         return None
 

@@ -79,7 +79,7 @@ def _operations(jaxpr: Any) -> set[str]:
 
 
 def _is_from_jax_numpy(equation: Any) -> bool:
-    """Whether it is a `call_hi_primitive` that only computes, as `jnp.searchsorted` is from JAX 0.12 on."""
+    """Whether it is a `call_hi_primitive` that only computes, as that of `jnp.searchsorted` does."""
     modules = (type(value).__module__.split(".") for value in equation.params.values())
     return equation.primitive.name == "call_hi_primitive" and any(
         module[0] == "jax" and "numpy" in module for module in modules

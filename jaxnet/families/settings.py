@@ -1,13 +1,11 @@
 """Reading `config.json`."""
 
 from collections.abc import Mapping
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from jaxnet.core.layer import Layer
 from jaxnet.families.files import Files
 from jaxnet.layers.activations import GELU, LeakyReLU, ReLU, Sigmoid, SiLU, Tanh
-
-Choice = TypeVar("Choice")
 
 _ACTIVATIONS: dict[str, Layer] = {
     **dict.fromkeys(("gelu", "gelu_python"), GELU()),
@@ -51,7 +49,7 @@ class Settings:
             if self.get(name, value) != value:
                 self.refuse(name, self._values[name], [value])
 
-    def choice(self, name: str, value: Any, options: Mapping[str, Choice]) -> Choice:
+    def choice[Choice](self, name: str, value: Any, options: Mapping[str, Choice]) -> Choice:
         return options[value] if value in options else self.refuse(name, value, [*options])
 
     def activation(self, name: str, value: str | None = None) -> Layer:

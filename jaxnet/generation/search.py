@@ -81,7 +81,7 @@ class _Hypotheses(NamedTuple):
     scores: Float[Array, "prompts beams"]
     tokens: Integer[Array, "prompts beams capacity"]
 
-    def best(self, count: int) -> tuple["_Hypotheses", Integer[Array, "prompts count"]]:
+    def best(self, count: int) -> tuple[_Hypotheses, Integer[Array, "prompts count"]]:
         scores, chosen = jax.lax.top_k(self.scores, count)
         return _Hypotheses(scores, jnp.take_along_axis(self.tokens, chosen[..., None], axis=1)), chosen
 

@@ -171,7 +171,7 @@ class Term(Config):
             )
         return values if is_float(values) else values.astype(float_type(output))
 
-    def with_classes(self, **reading: Any) -> "Term":
+    def with_classes(self, **reading: Any) -> Term:
         """The term with options for how its metrics read classes from outputs, such as a threshold."""
 
         def told(metric: Any) -> Any:

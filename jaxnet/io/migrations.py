@@ -54,7 +54,7 @@ def _read_ledger(file: Archive) -> tuple[list[SavedRun], Progress]:
 
 def _runs(file: Archive, ledger: dict[str, Any], identity: dict[str, Any]) -> list[SavedRun]:
     names = "params", "state", "optimizer", "training", "average", "units"
-    arrays: dict[str, Any] = {name: file[name] if name in file else None for name in names}  # noqa: SIM401
+    arrays: dict[str, Any] = {name: file[name] if name in file else None for name in names}
     shapes = {path: array.shape for path, array in paths.flatten(arrays["params"]).items()}
     stacked = arrays["training"] is None and (
         not shapes or as_text(shapes) != identity["the shapes of the parameters"]
@@ -62,7 +62,7 @@ def _runs(file: Archive, ledger: dict[str, Any], identity: dict[str, Any]) -> li
     all_settings = [_settings(text) for text in _items(identity["the choice of seed and settings"])]
     seeds = file["draws"] if "draws" in file else [settings["seed"] for settings in all_settings]
     before = _items(identity["more"][_BEFORE]) if "more" in identity else ["0"] * len(seeds)
-    columns = file["columns"] if "columns" in file else ()  # noqa: SIM401
+    columns = file["columns"] if "columns" in file else ()
     # A source's batches were divided by their rows, as if the mean weight were 1.
     from_source = any(text.startswith("batches of") for text in identity.values() if isinstance(text, str))
 

@@ -58,7 +58,7 @@ def load(path: FilePath, custom: Iterable[Any] = ()) -> Model:
 
 
 def read_model(file: Archive) -> Model:
-    frames = file["columns"] if "columns" in file else ()  # noqa: SIM401
+    frames = file["columns"] if "columns" in file else ()
     return checked_model(file, file["net"], file["params"], file["state"], frames)
 
 

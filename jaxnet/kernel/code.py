@@ -20,8 +20,8 @@ def llvm_type(ir_type: str) -> str:
     return "ptr" if ir_type.endswith("*") else ir_type
 
 
-def _operator(instruction: str, ir_type: str | None = None) -> Callable[["Value", Any], "Value"]:
-    def apply(a: "Value", b: Any) -> "Value":
+def _operator(instruction: str, ir_type: str | None = None) -> Callable[[Value, Any], Value]:
+    def apply(a: Value, b: Any) -> Value:
         return a.code.emit(ir_type or a.ir_type, f"{instruction} {a}, {getattr(b, 'name', b)}")
 
     return apply
@@ -31,7 +31,7 @@ def _operator(instruction: str, ir_type: str | None = None) -> Callable[["Value"
 class Value:
     """A number, vector or pointer in the generated program."""
 
-    code: "Code"
+    code: Code
     ir_type: str
     name: str
 
@@ -42,19 +42,19 @@ class Value:
     __gt__, __ge__ = _operator("icmp sgt", BOOL), _operator("icmp sge", BOOL)
     equals, differs = _operator("icmp eq", BOOL), _operator("icmp ne", BOOL)
 
-    def __add__(self, other: Any) -> "Value":
+    def __add__(self, other: Any) -> Value:
         if self.ir_type.endswith("*"):
             element, offset = llvm_type(self.ir_type[:-1]), self.code.value(other)
             return self.code.emit(self.ir_type, f"getelementptr {element}, {self}, {offset}")
         return _operator("fadd" if FLOAT in self.ir_type else "add")(self, other)
 
-    def __getitem__(self, index: Any) -> "Value":
+    def __getitem__(self, index: Any) -> Value:
         return (self + index).load(self.ir_type[:-1])
 
     def __setitem__(self, index: Any, value: Any) -> None:
         (self + index).store(value)
 
-    def load(self, ir_type: str) -> "Value":
+    def load(self, ir_type: str) -> Value:
         return self.code.emit(ir_type, f"load {llvm_type(ir_type)}, {self}, align 4")
 
     def store(self, value: Any) -> None:

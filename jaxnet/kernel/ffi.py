@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxnet.kernel.code import BYTES, FLOATS, INT, INTS, Code, Value, Variable
 
-JAXLIBS = ("0.10.", "0.11.", "0.12.")
+JAXLIBS = ("0.12.",)
 """The releases of jaxlib against which these offsets have been tested."""
 
 _VERSION = 0, 3  # of the FFI: major and minor

@@ -43,7 +43,7 @@ class LoopNest(NamedTuple):
     axes: tuple[Axis, ...]
     accumulates: bool = False
 
-    def reordered(self, order: Sequence[int]) -> "LoopNest":
+    def reordered(self, order: Sequence[int]) -> LoopNest:
         """The same nest, with its arrays in another order."""
         axes = tuple(Axis(size, tuple(strides[i] for i in order)) for size, strides in self.axes)
         return LoopNest(tuple(self.starts[i] for i in order), axes, self.accumulates)
@@ -105,7 +105,7 @@ class Roles(NamedTuple):
     columns: Axis
 
     @classmethod
-    def of(cls, nest: LoopNest) -> "Roles":
+    def of(cls, nest: LoopNest) -> Roles:
         axes = [axis for axis in nest.axes if axis.size != 1]
         kept = _merged((axis for axis in axes if axis.strides[C]), C)
         depth = _merged((axis for axis in axes if not axis.strides[C]), B)

@@ -9,7 +9,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,8 +19,6 @@ from jaxnet.kernel import library
 from jaxnet.kernel.all_reduce import MAX_REPLICAS, abort_barrier, reset_barrier
 from jaxnet.kernel.primitive import is_debugging
 from jaxnet.kernel.threads import sharing_cores
-
-T = TypeVar("T")
 
 # Rank 0 has a single thread, so groups of replicas run one after another. Two at once could deadlock, each
 # holding threads of XLA's pool that the other needs.
@@ -40,7 +38,7 @@ def _pool_threads() -> int:
     return int(jax.jit(count).lower().compile()())
 
 
-def all_reduce(tree: T, rank: Int[Array, ""]) -> T:
+def all_reduce[T](tree: T, rank: Int[Array, ""]) -> T:
     """The sum of every replica's float32 arrays, added in rank order so that all get the same bits.
 
     Call it only in a program that `run_replicas` runs, and only once there: XLA could order two calls
@@ -61,7 +59,7 @@ def can_start() -> bool:
     return threading.main_thread().is_alive() and not is_debugging()
 
 
-def run_replicas(runs: Sequence[Callable[[np.int32], T]]) -> T:
+def run_replicas[T](runs: Sequence[Callable[[np.int32], T]]) -> T:
     """Call each function with its rank, on a thread of its own, and return what rank 0 returns.
 
     As with any JAX call, the arrays may still be being computed. If one replica fails, so do the others.

@@ -103,7 +103,7 @@ class Ensemble(Model):
     net: Committee = field(metadata={"static": True})
 
     @staticmethod
-    def of(models: Sequence[Model], links: tuple[tuple[str, Link], ...]) -> "Ensemble":
+    def of(models: Sequence[Model], links: tuple[tuple[str, Link], ...]) -> Ensemble:
         """The ensemble of these models, which may have different networks.
 
         Args:

@@ -4,7 +4,6 @@ Each layer holds a function that makes the module, and not the module: like any 
 saved by its name and given to `load` again, while the arrays are ordinary parameters and state.
 """
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from jaxtyping import PRNGKeyArray
 
 from jaxnet.core import paths
 from jaxnet.core.arrays import float_type, spec
+from jaxnet.core.config import signature
 from jaxnet.core.layer import Context, Layer, Params, State
 from jaxnet.core.paths import Tree
 
@@ -144,5 +144,5 @@ def _mode(module: Any, train: bool) -> dict[str, bool]:
 
 def _offered(module: Any, **values: Any) -> dict[str, Any]:
     """Those of the values that a module's call asks for."""
-    asked = inspect.signature(type(module).__call__).parameters
+    asked = signature(type(module).__call__).parameters
     return {name: value for name, value in values.items() if name in asked}

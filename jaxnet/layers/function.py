@@ -1,6 +1,5 @@
 """A user's own unit, from a forward function alone."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
+from jaxnet.core.config import signature
 from jaxnet.core.layer import Context, Layer, Params, Replay, State
 from jaxnet.core.paths import Tree
 
@@ -79,7 +79,7 @@ class Function(Layer):
     def _requests(self) -> tuple[list[str], list[str]]:
         """What the function asks for beside its input: the names without a default, and those with one."""
         try:
-            arguments = [*inspect.signature(self.function).parameters.values()]
+            arguments = [*signature(self.function).parameters.values()]
         except ValueError:  # some of Python's own, such as an itemgetter, do not tell
             return [], []
         bound = self.function.keywords if isinstance(self.function, partial) else {}

@@ -209,7 +209,7 @@ class MatMul(Layer):
     def forward(self, params: Params, state: State, x: Inputs, ctx: Context) -> tuple[Values, State, Any]:
         _require_several(x, 2)
         masks = ctx.mask or (None, None)
-        a, b = map(masked, x, masks)
+        a, b = map(masked, x, masks, strict=True)
         if a.ndim < 3 or a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:
             raise ShapeError(f"expected shapes (rows, ..., i, k) and (rows, ..., k, j), got {describe(x)}")
         return einsum("...ik,...kj->...ij", a, b), state, (a, b, masks)

@@ -73,7 +73,7 @@ class Grid(NamedTuple):
         x = jnp.stack([phases.get(phase, unseen) for phase in range(stride)], axis + 2)
         return _pad(lax.collapse(x, axis + 1, axis + 3), [*earlier, (0, size - cells * stride)])
 
-    def by_axis(self) -> list["Grid"]:
+    def by_axis(self) -> list[Grid]:
         """Grids that each slide along one axis, from the last to the first: they have far fewer taps."""
         grids, inputs = [], self.inputs
         for axis in reversed(range(len(inputs))):

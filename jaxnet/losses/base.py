@@ -66,7 +66,7 @@ class Loss(Config):
         """Whether `fit` must be given a `y` for this loss."""
         return True
 
-    def at(self, step: Any) -> "Loss":
+    def at(self, step: Any) -> Loss:
         """The loss at a step of training."""
         return self
 
@@ -82,7 +82,7 @@ class Loss(Config):
         """The values that `labels` can take."""
         return ()
 
-    def __rmul__(self, factor: float) -> "Scaled":
+    def __rmul__(self, factor: float) -> Scaled:
         return Scaled(self, factor)
 
     __mul__ = __rmul__

@@ -73,8 +73,8 @@ class _Ranking(OfClasses):
         if not yes.any() or not (self.precisions or no.any()):
             return np.nan
         if self.precisions:
-            return yes @ _ratio(yes.cumsum(), (yes + no).cumsum()) / yes.sum()
-        return no @ (yes.cumsum() - yes / 2) / (yes.sum() * no.sum())
+            return float(yes @ _ratio(yes.cumsum(), (yes + no).cumsum()) / yes.sum())
+        return float(no @ (yes.cumsum() - yes / 2) / (yes.sum() * no.sum()))
 
 
 @dataclass(frozen=True)

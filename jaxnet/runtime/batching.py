@@ -12,7 +12,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -23,8 +23,6 @@ from jaxnet.core.paths import Tree
 from jaxnet.runtime.cost import Cost
 from jaxnet.runtime.device import on_cpu
 from jaxnet.runtime.user_code import UserFunction, can_split
-
-Item = TypeVar("Item")
 
 _MOST_ROWS = 4096
 # JAX copies a CPU's input, and a copy of this size is still in the cache when it is read. Fewer rows than
@@ -182,7 +180,7 @@ def is_brief(cost: Cost, rows: int) -> bool:
     return on_cpu() and rows * cost.flops <= _BRIEF_FLOPS
 
 
-def one_ahead(started: Iterator[Item]) -> Iterator[Item]:
+def one_ahead[Item](started: Iterator[Item]) -> Iterator[Item]:
     """Each item once the next is started, so that the host copies one batch while another is computed."""
     waiting = list(itertools.islice(started, 1))
     for item in started:

@@ -9,7 +9,7 @@ import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax.extend.core import jaxpr_as_fun
@@ -18,8 +18,6 @@ from jaxnet.core import traces
 from jaxnet.core.config import static_key
 from jaxnet.core.paths import Tree
 from jaxnet.runtime.device import compiled, modes
-
-T = TypeVar("T")
 
 
 class Recent:
@@ -31,7 +29,7 @@ class Recent:
         self.peek = self._values.get
         """Reads a value without the lock and without marking it as used, which saves a microsecond."""
 
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+    def get[T](self, key: Hashable, make: Callable[[], T]) -> T:
         with self._lock:
             if key in self._values:
                 self._values.move_to_end(key)
@@ -118,7 +116,7 @@ def _replay(jaxpr: Any, structure: Any) -> Callable[..., Any]:
     return replay
 
 
-def remembered(function: Callable[..., T]) -> Callable[..., T]:
+def remembered[T](function: Callable[..., T]) -> Callable[..., T]:
     """For a `function(code, *arrays)` that reads only shapes: keep its answers for library code."""
     answers = Recent(512)
 

@@ -37,7 +37,7 @@ def check_weights(net: Layer, params: Params, state: State, x: Tree) -> None:
 def _expected(layer: Layer, x: Tree) -> dict[str, tuple[int, ...]] | None:
     try:
         params, state = jax.eval_shape(lambda key: layer.init(key, x), any_key())
-    except (TypeError, ShapeError):  # an ensemble has no first weights, and bad input is refused by `forward`
+    except TypeError, ShapeError:  # an ensemble has no first weights, and bad input is refused by `forward`
         return None
     return {path: leaf.shape for path, leaf in (paths.flatten(params) | paths.flatten(state)).items()}
 

@@ -39,7 +39,7 @@ class Scale(Config):
     limits: tuple[float, float] = (-np.inf, np.inf)
 
     @staticmethod
-    def of(values: Numbers, weights: Numbers) -> "Scale | None":
+    def of(values: Numbers, weights: Numbers) -> Scale | None:
         """None if the values do not vary."""
         known = ~np.isnan(values)
         if not known.any():

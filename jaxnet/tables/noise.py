@@ -37,7 +37,7 @@ class Noise(Config):
     @staticmethod
     def learn(
         x: dict[str, np.ndarray], predicted: Numbers, errors: Numbers, weights: Numbers, split: Split
-    ) -> "Noise":
+    ) -> Noise:
         knots = np.unique(np.quantile(predicted, [0.01, 0.2, 0.5, 0.8, 0.99]))
         design, folds = _design(x, predicted, knots), split.folds(5)
         # Errors near zero would swamp the logarithm, so a share of the size is added, as it becomes known.
@@ -67,7 +67,7 @@ class Noise(Config):
         size, picked = self._of(x, predicted)
         return size * np.sqrt(np.take(np.trapezoid(self.shapes**2, _LEVELS), picked))
 
-    def scaled(self, factor: float) -> "Noise":
+    def scaled(self, factor: float) -> Noise:
         return replace(self, shapes=self.shapes * factor)
 
     def _of(self, x: dict[str, np.ndarray], predicted: Numbers) -> tuple[Numbers, np.ndarray]:

@@ -104,7 +104,7 @@ class Predictor:
 
     schema: Schema
     ensemble: Ensemble
-    regulars: "Predictor | None" = None
+    regulars: Predictor | None = None
 
     def log_probabilities(self, table: Table) -> list[Outputs]:
         """For each target."""
@@ -159,7 +159,7 @@ class Predictor:
         return {prefix + name: entry for name, entry in entries.items()}
 
     @staticmethod
-    def read(file: Archive) -> "Predictor":
+    def read(file: Archive) -> Predictor:
         ensemble = read_model(file)
         if not (
             isinstance(ensemble, Ensemble) and "table" in file and isinstance(schema := file["table"], Schema)

@@ -67,7 +67,7 @@ class Split(NamedTuple):
         held = [parts == part for part in range(count)]
         return [(np.flatnonzero(~rows), np.flatnonzero(rows)) for rows in held if 0 < rows.mean() < 1]
 
-    def take(self, rows: Rows) -> "Split":
+    def take(self, rows: Rows) -> Split:
         """Unless they follow time, the groups are numbered anew by their first rows."""
         _, first, groups = np.unique(self.groups[rows], return_index=True, return_inverse=True)
         within = None if self.within is None else _numbered(self.within[rows])

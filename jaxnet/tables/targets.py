@@ -101,7 +101,7 @@ class Classes(Config):
             raise ValueError("each target needs its labels, and the name of their type")
 
     @staticmethod
-    def learn(y: ByTarget) -> "Classes":
+    def learn(y: ByTarget) -> Classes:
         stored = []
         for name, values in y.items():
             if values.dtype.kind == "f":

@@ -38,7 +38,7 @@ class Trend(Config):
     @staticmethod
     def learn(
         x: dict[str, np.ndarray], positions: Positions, y: Numbers, weights: Numbers, folds: Sequence[Fold]
-    ) -> tuple["Trend", Numbers]:
+    ) -> tuple[Trend, Numbers]:
         """Also gives each row's value on a line that was fitted without it."""
         bent, count = x["numbers"].astype(np.float64), positions.shape[1]
         spread, no_pairs = _spread(positions, weights), np.zeros((2, 0), int)

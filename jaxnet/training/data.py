@@ -172,7 +172,7 @@ class Dataset:
         if all_padding or ((means := self.mean_weights(rows)) is not None and not means.all()):
             raise DataError(f"nothing in the {name} counts: every weight is 0 or every position is padding")
 
-    def read_validation(self, given: Any) -> "Dataset":
+    def read_validation(self, given: Any) -> Dataset:
         """Validation data to go with this training data, in any form that `validation=` takes."""
         net, name = self.objective.net, "validation "
         needs_targets = self.batch.y is not None and bool(self.objective.terms)

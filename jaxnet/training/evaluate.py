@@ -102,7 +102,7 @@ def evaluate(
     return {name: float(score) for name, score in scores.items()}
 
 
-def epoch_scores(job: Job, scorer: "Scorer", weights: Weights) -> dict[str, Any]:
+def epoch_scores(job: Job, scorer: Scorer, weights: Weights) -> dict[str, Any]:
     """The metrics of all the training data and the validation scores, where the device cannot take them."""
     found, terms = {}, scorer.objective.terms
     if job.has_overall_metrics and not job.data.source:

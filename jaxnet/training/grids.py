@@ -1,6 +1,5 @@
 """Hyperparameter grids: what each point makes of the network, optimiser and penalty, and its jobs."""
 
-import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet.core import traces
-from jaxnet.core.config import required, static_key
+from jaxnet.core.config import required, signature, static_key
 from jaxnet.core.errors import suggest
 from jaxnet.core.layer import Layer
 from jaxnet.gradients.objective import Batch
@@ -32,7 +31,7 @@ StepAt = Callable[[Point], AnyStep]
 
 def _parameters(part: Any) -> list[str]:
     """The names that a function of settings takes. A finished network, optimiser or penalty takes none."""
-    return list(inspect.signature(part).parameters) if _is_maker(part) else []
+    return list(signature(part).parameters) if _is_maker(part) else []
 
 
 def _is_maker(part: Any) -> bool:
@@ -129,7 +128,7 @@ def _takes_arrays(step_at: StepAt, points: list[Point], names: list[str], job: J
         jax.eval_shape(one_step, arrays(points[0]), job.shapes, job.batch_shapes, constants_of(job, 0, {}))
         # One that tests for the type `float` makes something else of an array.
         return all(mean_the_same(step_at(point), step_at(point | arrays(point))) for point in points)
-    except (TypeError, ValueError, IndexError):  # an error with another cause comes again with plain numbers
+    except TypeError, ValueError, IndexError:  # an error with another cause comes again with plain numbers
         return False
 
 

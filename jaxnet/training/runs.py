@@ -44,15 +44,15 @@ class Runs(Sequence[Run]):
     @overload
     def __getitem__(self, index: int) -> Run: ...
     @overload
-    def __getitem__(self, index: slice) -> "Runs": ...
-    def __getitem__(self, index: int | slice) -> "Run | Runs":
+    def __getitem__(self, index: slice) -> Runs: ...
+    def __getitem__(self, index: int | slice) -> Run | Runs:
         return replace(self, members=self.members[index]) if isinstance(index, slice) else self.members[index]
 
     def __len__(self) -> int:
         return len(self.members)
 
     @cached_property
-    def ranked(self) -> "Runs":
+    def ranked(self) -> Runs:
         """The members that did not diverge, best first: `runs.ranked[:5].ensemble`.
 
         They rank by their models' `monitor`: by default the validation loss, or else the last training loss.
@@ -102,7 +102,7 @@ class Runs(Sequence[Run]):
         history = {name: values for name, values in run.history.items() if name != "penalty"}
         return float(monitored(history, self.monitor)[self._epoch(run)]) if self._trained(run) else np.inf
 
-    def _sound(self) -> "Runs":
+    def _sound(self) -> Runs:
         if not self.ranked:
             raise ValueError(
                 "no member finished an epoch without diverging. Print the runs to see why each stopped"

@@ -131,7 +131,7 @@ def _scaling(
     def trains(owner: str, name: str) -> bool:
         return (path := paths.join(owner, name)) in arrays and path not in step.frozen
 
-    def believed(size: float) -> bool:
+    def believed(size: float | np.floating) -> bool:
         """The start of a long source may be sorted, and tells only of sizes that are far off."""
         return complete or not _SMALL < size < 2 * _LARGE
 

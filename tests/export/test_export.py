@@ -3,7 +3,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from catalogue.case import Case, lengths, normal
 from helpers import assert_close, initial
@@ -36,6 +35,7 @@ def trained(case):
 
 def in_onnxruntime(path, x, mask=None):
     onnx.checker.check_model(path, full_check=True)
+    onnxruntime = pytest.importorskip("onnxruntime", reason="it has no build for Python 3.15 yet")
     session = onnxruntime.InferenceSession(path)
     inputs = paths.flatten(jax.tree.map(lambda a: np.array(jnp.asarray(a)), {"x": x, "mask": mask}))
     return dict(

@@ -76,7 +76,7 @@ def test_damaged_bytes_give_an_error_or_the_same_model(name, tmp_path):
             refused += 1
         else:
             assert loaded.net == original.net
-            assert all(map(np.array_equal, arrays_of(loaded), arrays_of(original)))
+            assert all(map(np.array_equal, arrays_of(loaded), arrays_of(original), strict=True))
     assert refused > 300
 
 

@@ -34,7 +34,26 @@ def test_a_metric_of_the_whole_batch_cannot_be_weighed():
         jn.evaluate(MODEL, X, Y, loss=MSE, metrics=[lambda o, t: (o - t).max()], sample_weight=np.arange(16))
 
 
-def test_a_raised_loss_need_not_go_by_rows():
+def test_annotations_may_name_types_that_only_a_type_checker_imports():
+    def unit(x: Tensor, train: Flag) -> Tensor:  # noqa: F821
+        return 2 * x
+
+    def loss(outputs: Tensor, targets: Tensor) -> Tensor:  # noqa: F821
+        return squares(outputs, targets)
+
+    @jn.graph
+    def net(x: Tensor) -> Tensor:  # noqa: F821
+        return jn.Function(unit)(x)
+
+    def optimizer(rate: Rate) -> Optimizer:  # noqa: F821
+        return optax.sgd(rate)
+
+    model = initial(jn.Sequential(net, jn.Dense(Y.shape[1])), X)
+    (run,) = jn.fit_many(model, X, Y, loss=loss, optimizer=optimizer, grid={"rate": [0.0]}, epochs=1)
+    assert_close(run.history["loss"][0], squares(model(X), Y).mean())
+
+
+def test_an_auxiliary_loss_need_not_go_by_rows():
     def decayed(params, x, add_loss):
         add_loss("size", params["w"] ** 2)
         return x @ params["w"]

@@ -118,7 +118,7 @@ def _ignored(cells: Cells, told: Notation) -> Values:
     """An ignored column may still guide the split. It may also be unreadable, which is then no error."""
     try:
         (values,), _ = read([Wanted(cells, guess_kind(cells, told.missing))], told)
-    except (DataError, TypeError):
+    except DataError, TypeError:
         values = Values("number", np.zeros(len(cells.present)))
     return replace(values, ignored=True)
 

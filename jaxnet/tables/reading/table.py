@@ -70,7 +70,7 @@ class Table(NamedTuple):
         """A regression's targets, side by side."""
         return np.stack([*self.y.values()], axis=1)
 
-    def take(self, rows: np.ndarray | slice) -> "Table":
+    def take(self, rows: np.ndarray | slice) -> Table:
         return Table(
             {name: replace(values, array=values.array[rows]) for name, values in self.x.items()},
             {name: values[rows] for name, values in self.y.items()},
