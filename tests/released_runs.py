@@ -108,6 +108,10 @@ RUNS_0_2 = {
     "step": lambda: {"net": NoisyDescent(), "validation": 0.2},
     "continued": lambda: {"net": exact_run(MOMENTUM), "optimizer": MOMENTUM},
     "continued-recipe": lambda: {"net": exact_run(jn.Recipe(0.0)), "optimizer": jn.Recipe(0.05)},
+    # 0.2.0 went on with the default recipe, and not with the run's own.
+    "continued-default": lambda: {"net": exact_run(jn.Recipe(0.0))},
+    # Both files hold the fingerprint of the first member's optimiser.
+    "rates": lambda: {"net": LINEAR, "grid": {"learning_rate": [0.01, 0.1]}, "group_size": 1},
     # Nine members in two groups of five.
     "stacked": lambda: {"net": jn.Dense(3), "grid": {"learning_rate": [0.01, 0.03, 0.1]}, "seeds": range(3)},
     # The first fold is finished, the second is stopped, and the third was never begun.

@@ -20,6 +20,7 @@ __all__ = ["Config", "Context", "fold_name"]  # layers import these from here, w
 
 Params = dict[str, Any]
 State = dict[str, Any]
+Weights = tuple[Params, State]
 Initializer = Callable[[PRNGKeyArray, tuple[int, ...], Any], Float[Array, "..."]]
 
 

@@ -13,12 +13,14 @@ import jax
 import numpy as np
 
 from jaxnet.core import paths
+from jaxnet.core.layer import Weights
 from jaxnet.io import run_file
 from jaxnet.io.archive import Archive, FileError
-from jaxnet.io.run_file import Identity, Progress, SavedRun, Weights, as_text
+from jaxnet.io.run_file import SUITED, Identity, Progress, SavedRun, as_text
 
 _SPLIT, _SHARES = "the split into training and validation rows", "the share held out of each class"
 _BEFORE, _OLD_LIST = "the run to go on from", "the checksum of the list of batches"
+_SETTINGS = "the choice of seed and settings"
 _NEVER_RECORDED = (
     "the optimizer",
     "the split into folds",
@@ -46,7 +48,7 @@ def _read_ledger(file: Archive) -> tuple[list[SavedRun], Progress]:
         step=ledger["step"],
         ends=ledger["ends"],
         pending=_pending(ledger, identity),
-        default_recipe=_RECIPE_OF_0_1 if begun_by_0_1 else None,
+        default_recipe=_RECIPE_OF_0_1 if begun_by_0_1 else SUITED,
         identity=_identity(identity),
     )
     return _runs(file, ledger, identity), progress
@@ -59,7 +61,7 @@ def _runs(file: Archive, ledger: dict[str, Any], identity: dict[str, Any]) -> li
     stacked = arrays["training"] is None and (
         not shapes or as_text(shapes) != identity["the shapes of the parameters"]
     )
-    all_settings = [_settings(text) for text in _items(identity["the choice of seed and settings"])]
+    all_settings = [_settings(text) for text in _items(identity[_SETTINGS])]
     seeds = file["draws"] if "draws" in file else [settings["seed"] for settings in all_settings]
     before = _items(identity["more"][_BEFORE]) if "more" in identity else ["0"] * len(seeds)
     columns = file["columns"] if "columns" in file else ()
@@ -116,6 +118,8 @@ def _identity(old: dict[str, Any]) -> Identity:
         outcome |= {_SPLIT: more.pop(_SPLIT), _SHARES: None}
         more.pop(_OLD_LIST, None)  # a sum of bytes, which many other lists match
         call |= more
+        if set(_items(more[_BEFORE])) != {"0"}:  # a continued run drew as before, whatever its seed
+            call[_SETTINGS] = None
     else:
         # 0.1.0 held out a row of every class, whatever that did to the share. Today's split may be another.
         is_fraction = old["validation"] not in ("True", "False")
@@ -126,6 +130,8 @@ def _identity(old: dict[str, Any]) -> Identity:
         return Identity(call, outcome, code={}, shapes=[], libraries="", jaxnet="0.1.0")
     python, jax_version, optax_version, _, *modes = ast.literal_eval(old["tracer"])
     libraries = str((python, jax_version, optax_version, *modes))
+    if any(isinstance(value, float) for text in _items(old[_SETTINGS]) for value in _settings(text).values()):
+        libraries = ""  # the code was traced with the numbers of another member, so it cannot be compared
     # These were hashes of bytecode and of optax's line numbers, which are no longer taken.
     overall = [
         f"the metric '{name}'" for name in re.findall(r"Overall\(name=(.*?), function", old["metrics"])

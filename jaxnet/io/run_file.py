@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxnet.core.layer import Layer, Params, State
+from jaxnet.core.layer import Layer, Weights
 from jaxnet.io.archive import Archive, FileError
 from jaxnet.io.codec import Encoder
 from jaxnet.io.places import FilePath
 from jaxnet.runtime.frames import Columns
 
-Weights = tuple[Params, State]
+SUITED = "suited"
 
 _TRAINED_ON = re.compile(r"(runs/\d+/)?(params|state|weights|optimizer|training|average)/")
 
@@ -33,6 +33,7 @@ class SavedRun:
         ended: in a checkpoint, whether it has stopped for good while its group may go on.
         kept: in a checkpoint, the weights that it will return, if not the latest.
         scaling, mean_weights: in a checkpoint, the data's units and mean sample weights, as first measured.
+        repeat: in a sweep's checkpoint, how many earlier members have settings that read the same as text.
     """
 
     weights: Weights
@@ -56,6 +57,7 @@ class SavedRun:
     kept: Weights | None = None
     scaling: dict[str, Any] = field(default_factory=dict)
     mean_weights: np.ndarray | None = None
+    repeat: int | None = None
 
 
 @dataclass(frozen=True)
@@ -85,13 +87,14 @@ class Progress:
     Attributes:
         ends: the step at which each epoch ended.
         pending: the totals of each step of the unfinished epoch, with a first axis of members.
-        default_recipe: the fields of the `Recipe` that `fit` chose, if the user gave no optimiser.
+        default_recipe: the fields of the `Recipe` that `fit` chose, if the user gave no optimiser. It is
+            `SUITED` if all that is known is that `fit` chose it to suit the first weights.
     """
 
     step: int
     ends: np.ndarray
     pending: dict[str, np.ndarray]
-    default_recipe: dict[str, Any] | None
+    default_recipe: dict[str, Any] | str | None
     identity: Identity
 
 

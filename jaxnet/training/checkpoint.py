@@ -13,7 +13,7 @@ import optax
 
 import jaxnet
 from jaxnet.core import paths, traces, walk
-from jaxnet.core.layer import Layer, unwrap
+from jaxnet.core.layer import Layer, Weights, unwrap
 from jaxnet.gradients import optimizers
 from jaxnet.gradients.objective import Batch, rows_of
 from jaxnet.io import archive, migrations, places, run_file
@@ -29,11 +29,12 @@ from jaxnet.training.data import Dataset, rounded_shares
 from jaxnet.training.devices import Devices
 from jaxnet.training.evaluate import Scorer
 from jaxnet.training.history import History
-from jaxnet.training.job import Job, constants_of, given_weights, recipe_of
+from jaxnet.training.job import Job, constants_of, default_recipe, given_weights, recipe_of
+from jaxnet.training.own_step import Step
 from jaxnet.training.plan import Plan
 from jaxnet.training.recipe import Recipe
 from jaxnet.training.run import Reason, Run, as_saved, saved_state
-from jaxnet.training.step import GradientStep, TrainState, Weights, optimizer_function
+from jaxnet.training.step import GradientStep, TrainState, optimizer_function
 
 _OPTIONS = "loss metrics batch_size shuffle patience tolerance freeze augment precision accumulate".split()  # noqa: SIM905
 _OPTIONS_IF_GIVEN = "trainable", "average", "monitor"
@@ -55,6 +56,7 @@ class Checkpoint:
         self._stamp = places.stamp(path)
         self.exists, self.saved_step = self._stamp is not None, 0
         self._runs: list[SavedRun] = []
+        self._gave_recipe = False
         self._identities: dict[Any, Identity] = {}
         if self.exists:
             place = partial(devices.place, weights=True) if placed else np.asarray
@@ -83,8 +85,10 @@ class Checkpoint:
     def members_among(self, jobs: Mapping[int, Job]) -> list[int]:
         """Which of a sweep's jobs this file holds, by their settings."""
         labels, found = {place: as_text(job.settings) for place, job in jobs.items()}, []
-        for wanted in (as_text(run.settings) for run in self._runs):
-            place = next((place for place, label in labels.items() if label == wanted), None)
+        for run in self._runs:
+            wanted = as_text(run.settings)
+            alike = (place for place, label in labels.items() if label == wanted)
+            place = next((place for place in alike if run.repeat in (None, jobs[place].repeat)), None)
             if place is None:
                 raise self.refusal(
                     [f"it is from a sweep with other or more members or folds, such as {wanted}"]
@@ -104,6 +108,7 @@ class Checkpoint:
             log.warning(
                 "The checkpoint does not record %s, so that was not compared.", " or ".join(unchecked)
             )
+        self._gave_recipe = jobs[0].options.optimizer is None
         jobs = [_as_decided(job, run, progress) for job, run in zip(jobs, self._runs, strict=True)]
         self._require_same(saved.outcome, _describe_outcome(jobs))
         self._require_same_code(jobs[0], saved)
@@ -130,7 +135,7 @@ class Checkpoint:
         if saved.shapes:
             leaves, structure = jax.tree.flatten(batch)
             batch = structure.unflatten(a.update(shape=s) for a, s in zip(leaves, saved.shapes, strict=True))
-        now = _fingerprints(job, job.step.user_functions(job.shapes, batch))
+        now = _fingerprints(job, batch)
         differing = [name for name in {**now, **saved.code} if now.get(name) != saved.code.get(name)]
         same_libraries, same_jaxnet = saved.libraries == _libraries(), saved.jaxnet == jaxnet.__version__
         changed = [name for name in differing if same_libraries and (same_jaxnet or name == _OPTIMIZER)]
@@ -186,13 +191,14 @@ class Checkpoint:
                     kept=kept,
                     scaling=job.constants.scaling,
                     mean_weights=job.constants.mean_weights,
+                    repeat=job.repeat,
                 )
                 for job, run, reason, kept in zip(jobs, runs, history.stopped, history.kept, strict=True)
             ]
             if (key := tuple(f.fingerprint for f in plan.user_functions)) not in self._identities:
-                self._identities = {key: _identity(jobs, plan)}
+                self._identities = {key: _identity(jobs)}
             identity = replace(self._identities[key], metrics=_repeatable_metrics(jobs[0], saved[0].weights))
-            recipe = recipe_of(jobs[0]) if jobs[0].options.optimizer is None else None
+            recipe = recipe_of(jobs[0]) if self._had_no_optimizer(jobs[0]) else None
             progress = Progress(
                 history.step, history.ends, history.pending, recipe and asdict(recipe), identity
             )
@@ -203,6 +209,10 @@ class Checkpoint:
             self._stamp = places.stamp(self._path)
         except OSError:  # the file is written, and the next save cannot tell it from another run's
             self._stamp = _UNKNOWN
+
+    def _had_no_optimizer(self, job: Job) -> bool:
+        """Whether the call named none. A resumed job has been given the recipe from the file since."""
+        return job.options.optimizer is None or self._gave_recipe
 
     def _may_overwrite(self, last: bool) -> bool:
         if not self._devices.is_primary or self._stamp is _UNKNOWN:
@@ -223,8 +233,13 @@ class Checkpoint:
 
 def _as_decided(job: Job, run: SavedRun, progress: Progress) -> Job:
     """The job with the recipe, rows and constants that its run recorded, whatever would be chosen today."""
-    if job.options.optimizer is None and progress.default_recipe:
-        job = replace(job, options=replace(job.options, optimizer=Recipe(**progress.default_recipe)))
+    if (
+        job.options.optimizer is None
+        and (fields := progress.default_recipe)
+        and not isinstance(job.start, Step)
+    ):
+        recipe = Recipe(**fields) if isinstance(fields, dict) else default_recipe(job)
+        job = replace(job, options=replace(job.options, optimizer=recipe))
     if run.rows is not None:
         job = replace(job, rows=run.rows, held_rows=run.validation_rows)
     constants = constants_of(job, run.draw_seed, run.scaling)
@@ -234,9 +249,9 @@ def _as_decided(job: Job, run: SavedRun, progress: Progress) -> Job:
     return replace(job, decided=constants)
 
 
-def require_same_in_all_processes(jobs: Sequence[Job], plan: Plan, checkpoint: Checkpoint | None) -> None:
+def require_same_in_all_processes(jobs: Sequence[Job], checkpoint: Checkpoint | None) -> None:
     jobs[0].options.devices.require_equal(
-        [checksums.of_repr(_identity(jobs, plan)), bool(checkpoint and checkpoint.exists)],
+        [checksums.of_repr(_identity(jobs)), bool(checkpoint and checkpoint.exists)],
         "the same data, whole and in the same order, the same network, optimizer, options and seed, and "
         "a checkpoint folder that all can read: fit shares out the rows",
     )
@@ -245,12 +260,13 @@ def require_same_in_all_processes(jobs: Sequence[Job], plan: Plan, checkpoint: C
 # What makes two runs the same. Errors show these names and files store them, so they must stay as they are.
 
 
-def _identity(jobs: Sequence[Job], plan: Plan) -> Identity:
+def _identity(jobs: Sequence[Job]) -> Identity:
+    job = jobs[0]
     return Identity(
         call=dict(_describe_call(jobs)),
         outcome=dict(_describe_outcome(jobs)),
-        code=_fingerprints(jobs[0], plan.training_functions),
-        shapes=[leaf.shape for leaf in jax.tree.leaves(jobs[0].batch_shapes)],
+        code=_fingerprints(job, job.batch_shapes),
+        shapes=[leaf.shape for leaf in jax.tree.leaves(job.batch_shapes)],
         libraries=_libraries(),
         jaxnet=jaxnet.__version__,
     )
@@ -360,8 +376,8 @@ def _optimizer_function(job: Job) -> UserFunction:
     return optimizer_function(optimizer, job.shapes.params)
 
 
-def _fingerprints(job: Job, functions: Sequence[UserFunction]) -> dict[str, str]:
-    found = {function.name: function.fingerprint for function in functions}
+def _fingerprints(job: Job, batch: Batch) -> dict[str, str]:
+    found = {function.name: function.fingerprint for function in job.step.user_functions(job.shapes, batch)}
     if isinstance(job.step, GradientStep) and _OPTIMIZER not in found:
         found[_OPTIMIZER] = _optimizer_function(job).fingerprint
     return found

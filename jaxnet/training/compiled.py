@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxnet.core.arrays import on_host
 from jaxnet.core.context import LAST_STEP
+from jaxnet.core.layer import Weights
 from jaxnet.core.paths import Tree
 from jaxnet.gradients.objective import Totals, validation_key
 from jaxnet.kernel import replicas
@@ -28,7 +29,7 @@ from jaxnet.training.job import AnyStep, Job
 from jaxnet.training.microbatches import accumulated_gradient, replica_gradient
 from jaxnet.training.plan import Plan
 from jaxnet.training.recipe import NEUTRAL
-from jaxnet.training.step import Constants, GradientStep, TrainState, Weights
+from jaxnet.training.step import Constants, GradientStep, TrainState
 
 
 class Log(NamedTuple):

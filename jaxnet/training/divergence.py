@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxnet.core import paths, walk
 from jaxnet.core.arrays import floats, on_host
-from jaxnet.core.layer import Context
+from jaxnet.core.layer import Context, Weights
 from jaxnet.runtime.faults import first_fault
 from jaxnet.runtime.spilling import spilled
 from jaxnet.runtime.throttle import Throttle
@@ -20,7 +20,7 @@ from jaxnet.training.compiled import Compiled
 from jaxnet.training.devices import Devices
 from jaxnet.training.feeds import Chunk
 from jaxnet.training.job import Job
-from jaxnet.training.step import GradientStep, TrainState, Weights, augmented
+from jaxnet.training.step import GradientStep, TrainState, augmented
 
 _MEND = (
     "Lower the learning rate, clip gradients or scale the inputs. "

@@ -11,7 +11,7 @@ from jaxtyping import PRNGKeyArray
 
 from jaxnet.core.arrays import leading, spec, with_rows
 from jaxnet.core.errors import require_count
-from jaxnet.core.layer import Params, State
+from jaxnet.core.layer import Params, State, Weights
 from jaxnet.core.paths import Tree
 from jaxnet.gradients.objective import (
     Batch,
@@ -35,7 +35,6 @@ from jaxnet.runtime.weights import check_weights
 from jaxnet.training.data import Dataset, RowNumbers, first_batch, read_data
 from jaxnet.training.devices import Devices
 from jaxnet.training.job import Job
-from jaxnet.training.step import Weights
 from jaxnet.training.targets import ClassWeight, TargetChecker
 
 

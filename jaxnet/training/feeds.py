@@ -274,7 +274,8 @@ class SourceFeed:
         if width == rows:
             return batch
         donor = item.first if with_rows(item.first, 1) == with_rows(batch, 1) else batch
-        return concatenated([batch, take(donor, pad_rows(np.arange(rows_of(donor)), width - rows))])
+        first_rows = np.arange(min(rows_of(donor), width - rows))
+        return concatenated([batch, take(donor, pad_rows(first_rows, width - rows))])
 
     @staticmethod
     def _read(job: Job, skipped: int) -> Iterator[_SourceBatch]:

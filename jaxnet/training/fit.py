@@ -10,7 +10,7 @@ from jaxnet.io.places import FilePath
 from jaxnet.runtime.progress import ProgressBar
 from jaxnet.training.checkpoint import Checkpoint
 from jaxnet.training.devices import DeviceChoice
-from jaxnet.training.job import Start, read_job
+from jaxnet.training.job import Start, default_seed, read_job
 from jaxnet.training.loop import TrainingLoop, supervised
 from jaxnet.training.options import Callback, Every, Optimizer, Patterns, read_options, require_seed
 from jaxnet.training.plan import make_plan
@@ -50,7 +50,7 @@ def fit(
     precision: Literal["bfloat16"] | None = None,
     accumulate: int = 1,
     backprop: Backprop | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     progress: bool = True,
 ) -> Run:
     r"""Train a network by gradient descent, and return the trained model with its history.
@@ -103,6 +103,7 @@ def fit(
         accumulate: send each batch through the network in this many microbatches, to save memory.
         backprop: `"manual"` or `"autodiff"`. The default is manual, unless you wrote a backward yourself.
         seed: decides the first weights (`net.init(jax.random.key(seed), x)`), the order and all other draws.
+            The default is 0, or that of a given `Run`, which then goes on as if it had not stopped.
         progress: show a bar, on a terminal or in a notebook.
 
     Returns:
@@ -161,6 +162,7 @@ def fit(
         stops.
     """
     options = read_options(locals())
+    seed = default_seed(net) if seed is None else seed
     require_seed(seed)
     job = read_job(net, x, y, seed, options)
     with supervised(options) as signals:

@@ -8,12 +8,12 @@ from jaxtyping import Float
 
 from jaxnet.core.config import is_library_code
 from jaxnet.core.errors import suggest
+from jaxnet.core.layer import Weights
 from jaxnet.gradients.objective import Totals
 from jaxnet.gradients.terms import Term
 from jaxnet.metrics.overall import is_built_in
 from jaxnet.training.data import Dataset, RowNumbers
 from jaxnet.training.run import Reason
-from jaxnet.training.step import Weights
 
 Curves = dict[str, Float[np.ndarray, "members epochs"]]
 WeightsAt = Callable[[int, int], Weights]

@@ -12,7 +12,7 @@ import numpy as np
 from jaxnet.core import paths, walk
 from jaxnet.core.arrays import as_jax, spec, with_rows
 from jaxnet.core.config import parts, static_key
-from jaxnet.core.layer import Layer, Params
+from jaxnet.core.layer import Layer, Params, Weights
 from jaxnet.core.reuse import Trained, trained_parts
 from jaxnet.gradients.freezing import frozen_paths, learned_statistics, with_fixed_statistics
 from jaxnet.gradients.objective import Batch, is_ragged, make_objective
@@ -29,7 +29,7 @@ from jaxnet.training.options import Options
 from jaxnet.training.own_step import OwnStep, Step
 from jaxnet.training.recipe import Recipe, Scaling, default_epochs, suited_recipe
 from jaxnet.training.run import Run, given_model
-from jaxnet.training.step import Constants, GradientStep, TrainState, Weights
+from jaxnet.training.step import Constants, GradientStep, TrainState
 from jaxnet.training.targets import TargetChecker
 
 Start = Layer | Model | Run | Step
@@ -47,6 +47,7 @@ class Job:
         shapes: those of the state that training starts from.
         rows, held_rows: those of `data` to train on and to validate on. A source of batches has none.
         settings: what the user knows this job by.
+        repeat: in a sweep, how many earlier members have settings that read the same, as two lambdas do.
         numbers, step_at: in a sweep, the settings that reach the compiled program as arrays, and the function
             that makes a step of them there.
         decided: the constants that a checkpoint recorded, which a resumed run keeps.
@@ -63,6 +64,7 @@ class Job:
     rows: RowNumbers | None
     held_rows: RowNumbers | None
     settings: dict[str, Any]
+    repeat: int = 0
     numbers: dict[str, float] = field(default_factory=dict)
     step_at: Callable[[dict[str, Any]], AnyStep] | None = None
     decided: Constants | None = None
@@ -244,11 +246,15 @@ def _optimizer(job: Job) -> Any:
         return given
     if isinstance(job.start, Run) and job.start._optimizer is not None:
         return job.start._optimizer
-    if job.earlier:
+    if isinstance(job.start, Run) and job.start._is_loaded:
         raise ValueError(
-            "this run's file holds its optimizer's state, but not the optimizer. Pass the same optimizer= "
-            "again, which is jn.Recipe() if you gave none, or pass run.model to start the optimizer afresh"
+            "this run's file does not hold its optimizer. Pass the same optimizer= again, which is "
+            "jn.Recipe() if you gave none, or pass run.model to start with the default"
         )
+    return default_recipe(job)
+
+
+def default_recipe(job: Job) -> Recipe:
     return suited_recipe(given_weights(job.start)[0], job.shapes.params)
 
 
@@ -290,7 +296,14 @@ def recipe_of(job: Job) -> Recipe | None:
 
 def _draw_seed(job: Job) -> int:
     """Given weights enter the seed, or repeated calls of `fit` on a model would repeat the same draws."""
-    return job.earlier._draw_seed if job.earlier else checksums.of_arrays(given_weights(job.start), job.seed)
+    if job.earlier and job.seed == default_seed(job.earlier):
+        return job.earlier._draw_seed
+    return checksums.of_arrays(given_weights(job.start), job.seed)
+
+
+def default_seed(start: Start) -> int:
+    """A run that goes on keeps its seed, and so draws as an unbroken one would."""
+    return start.settings.get("seed", 0) if isinstance(start, Run) and start._state else 0
 
 
 def _measured_scaling(job: Job) -> Scaling:

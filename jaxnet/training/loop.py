@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxnet.core.arrays import on_host
 from jaxnet.core.config import changed
+from jaxnet.core.layer import Weights
 from jaxnet.io import places
 from jaxnet.runtime import checksums
 from jaxnet.runtime.model import Model
@@ -28,7 +29,7 @@ from jaxnet.training.job import Job, recipe_of
 from jaxnet.training.options import Every, Options
 from jaxnet.training.plan import Plan, make_plan
 from jaxnet.training.run import DivergenceError, Reason, Run
-from jaxnet.training.step import TrainState, Weights
+from jaxnet.training.step import TrainState
 
 _CHUNK_SECONDS = 0.4  # long enough to hide Python, short enough to answer Ctrl-C
 _FIRST_CHUNK_FLOPS, _STEP_OVERHEAD_FLOPS = 2e9, 2e5
@@ -74,7 +75,7 @@ class TrainingLoop:
             len(jobs), monitor, self._job.validates, self._options.patience, self._options.tolerance or 0
         )
         if self._devices.multi_process:
-            require_same_in_all_processes(jobs, plan, checkpoint)
+            require_same_in_all_processes(jobs, checkpoint)
         self._follow(plan)
         if self._options.callbacks:  # an earlier group's callbacks may have outdated the plan
             self._replan_if_changed()

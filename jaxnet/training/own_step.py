@@ -10,12 +10,13 @@ from jaxtyping import PRNGKeyArray
 from jaxnet.core import paths
 from jaxnet.core.arrays import spec
 from jaxnet.core.config import Config
+from jaxnet.core.layer import Weights
 from jaxnet.core.paths import Tree
 from jaxnet.gradients.objective import ROWS, Batch, Objective, RowMask, Totals, rows_of
 from jaxnet.runtime.cost import Cost, program_cost
 from jaxnet.runtime.model import Model
 from jaxnet.runtime.user_code import Results, UserFunction, any_key
-from jaxnet.training.step import Augment, Constants, TrainState, Weights, augment_functions, augmented
+from jaxnet.training.step import Augment, Constants, TrainState, augment_functions, augmented
 
 
 class Step(Config):

@@ -5,8 +5,9 @@ changed: when what it was made from changes, `make_plan` is called again.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -23,7 +24,7 @@ from jaxnet.runtime.batching import Batching
 from jaxnet.runtime.cost import Cost
 from jaxnet.runtime.device import on_cpu
 from jaxnet.runtime.user_code import UserFunction, can_split
-from jaxnet.training.job import Job
+from jaxnet.training.job import AnyStep, Job
 from jaxnet.training.step import GradientStep
 
 Delivery = Literal["gathered", "full batch", "streamed"]
@@ -129,7 +130,8 @@ def make_plan(
         widths: those of a source's later batches.
     """
     step, options, batch = job.step, job.options, job.batch_shapes
-    training, validation = step.user_functions(job.shapes, batch), _validation_functions(job)
+    training = _as_compiled(job, lambda step: step.user_functions(job.shapes, batch))
+    validation = _as_compiled(job, partial(_validation_functions, job))
     for function in training + validation:
         function.require_pure()
     effects = any(function.has_effects for function in training + validation)
@@ -178,7 +180,16 @@ def make_plan(
     )
 
 
-def _validation_functions(job: Job) -> list[UserFunction]:
+def _as_compiled(job: Job, functions_of: Callable[[AnyStep], list[UserFunction]]) -> list[UserFunction]:
+    """The user's functions with a sweep's numbers as arrays. A plain 0 could hide what it multiplies."""
+    functions = functions_of(job.step)
+    if not (functions and job.step_at):
+        return functions
+    names, arrays = {function.name for function in functions}, jax.device_put(job.numbers)
+    return [function for function in functions_of(job.step_at(arrays)) if function.name in names]
+
+
+def _validation_functions(job: Job, step: AnyStep) -> list[UserFunction]:
     if not (job.validates or job.has_overall_metrics):
         return []
     if job.validation is None:
@@ -187,7 +198,7 @@ def _validation_functions(job: Job) -> list[UserFunction]:
         batch = spec(job.validation.batch)
     else:
         batch = with_rows(job.validation.batch, min(job.batch_size, len(job.validation)))
-    return job.step.objective.user_functions(*job.data.checker.weights, batch, train=False)
+    return step.objective.user_functions(*job.data.checker.weights, batch, train=False)
 
 
 # Padding. `runtime/batching.py` has the rules.

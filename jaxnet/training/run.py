@@ -63,6 +63,7 @@ class Run:
     # What a later `fit` goes on from. They are no arguments, so that a copy with another model has none.
     # The totals include the runs that this one went on from.
     _optimizer: Any = field(default=None, init=False)
+    _is_loaded: bool = field(default=False, init=False)
     _state: TrainState | None = field(default=None, init=False)
     _draw_seed: int = field(default=0, init=False)
     _total_steps: int = field(default=0, init=False)
@@ -209,6 +210,7 @@ def load_run(
         return changed(
             run,
             _optimizer=saved.recipe and Recipe(**saved.recipe),
+            _is_loaded=True,
             _state=saved_state(saved) if latest else None,
             _draw_seed=saved.draw_seed,
             _total_steps=saved.total_steps,

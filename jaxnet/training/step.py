@@ -12,7 +12,7 @@ from jaxtyping import PRNGKeyArray
 from jaxnet.core.arrays import is_float, spec
 from jaxnet.core.config import Config, is_library_code
 from jaxnet.core.context import fold_name
-from jaxnet.core.layer import Params, State
+from jaxnet.core.layer import Params, State, Weights
 from jaxnet.core.operations import Reach
 from jaxnet.core.paths import Tree
 from jaxnet.gradients import optimizers
@@ -34,7 +34,6 @@ from jaxnet.training import recipe
 from jaxnet.training.recipe import Recipe, Scaling
 
 Augment = Callable[[PRNGKeyArray, Batch], Batch]
-Weights = tuple[Params, State]
 TakeGradient = Callable[..., Gradient]
 """`Objective.gradient`, or a function of the same arguments that gives the same result in another way."""
 

@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -15,6 +16,7 @@ import jax
 
 from jaxnet.core.errors import suggest
 from jaxnet.io import places
+from jaxnet.io.run_file import as_text
 from jaxnet.kernel.threads import sharing_cores
 from jaxnet.runtime.device import core_count
 from jaxnet.runtime.progress import ProgressBar
@@ -150,7 +152,8 @@ def _jobs(net: Any, x: Any, y: Any, grid: Mapping[str, Any], seeds: list[int], o
     for name, maker in makers.items():
         label = {} if name is None else {"net": name}
         jobs += grids.jobs_of(maker, [label | point for point in points], x, y, seeds, options)
-    return [replace(job, shared=jobs[0].shared) for job in jobs]
+    repeats = defaultdict(itertools.count)
+    return [replace(job, shared=jobs[0].shared, repeat=next(repeats[as_text(job.settings)])) for job in jobs]
 
 
 def _groups(jobs: list[Job], options: Options) -> list[Group]:
@@ -158,6 +161,7 @@ def _groups(jobs: list[Job], options: Options) -> list[Group]:
     folder, waiting, groups = options.checkpoint, dict(enumerate(jobs)), []
     plan_for = partial(make_plan, sweep_size=len(jobs), threads=_usable_threads())
     names = [] if folder is None else fnmatch.filter(places.files_in(folder), _FILE.format("*"))
+    names.sort(key=len)  # by their numbers
     plans: dict[Any, Plan] = {}
 
     def checkpoint(name: str) -> Checkpoint | None:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxnet.core.arrays import spec
 from jaxnet.core.config import is_library_code
 from jaxnet.core.errors import ShapeError, suggest
-from jaxnet.core.layer import Params, State
+from jaxnet.core.layer import Params, State, Weights
 from jaxnet.core.operations import Reach
 from jaxnet.core.paths import Tree
 from jaxnet.core.targets import is_distribution
@@ -47,7 +47,7 @@ class TargetChecker:
 
     def __init__(self, objective: Objective, model: Model, class_weight: ClassWeight = None) -> None:
         self.objective = objective
-        self.weights: tuple[Params, State] = spec((model.params, model.state))
+        self.weights: Weights = spec((model.params, model.state))
         self.class_weight = _by_output(class_weight, objective.terms)
         self._shapes, self._batchings = Recent(64), Recent(64)
         self._real_program, self._is_first = Program(_real, objective), True

@@ -330,3 +330,59 @@ def test_resuming_downloads_the_checkpoint_once(bucket):
     Bucket.downloads.clear()
     assert_same_run(fit(checkpoint=bucket), fit())
     assert len(Bucket.downloads) == 1
+
+
+# Sweeps that resume, and seeds
+
+
+@slow
+def test_members_whose_settings_read_alike_keep_their_places(tmp_path):
+    def sweep():
+        grid = {"initializer": [jax.nn.initializers.normal(0.01), jax.nn.initializers.normal(5.0)]}
+        options = OPTIONS | {"grid": grid, "seeds": range(6), "group_size": 1, "checkpoint": tmp_path}
+        return jn.fit_many(lambda initializer: jn.Dense(3, initializer=initializer), X, Y, **options)
+
+    first = sweep()
+    (tmp_path / "group-1.safetensors").unlink()  # as if it had been killed before its first save
+    for run, expected in zip(sweep(), first, strict=True):
+        assert_same_run(run, expected)
+
+
+def squares_times(strength, switch=(1.0,)):
+    return lambda params: strength * switch[0] * (params["w"] ** 2).sum()
+
+
+@slow
+def test_groups_whose_numbers_reach_a_users_function_resume(tmp_path):
+    options = OPTIONS | {"penalty": squares_times, "optimizer": SGD, "group_size": 2}
+    options |= {"grid": {"strength": [0.5, 1.5, 2.5]}}
+    jn.fit_many(NET, X, Y, checkpoint=tmp_path, **options | {"epochs": 1})
+    resumed = jn.fit_many(NET, X, Y, checkpoint=tmp_path, **options)
+    assert_same_run(resumed[2], fit(penalty=squares_times(2.5)))
+
+
+@slow
+def test_a_first_member_of_strength_0_does_not_hide_a_callbacks_change():
+    switch = [0.0]
+    options = OPTIONS | {"optimizer": SGD, "callbacks": [lambda run: switch.__setitem__(0, 1.0)]}
+    grid = {"grid": {"strength": [0.0, 1.0]}, "group_size": 2}
+    runs = jn.fit_many(NET, X, Y, penalty=lambda strength: squares_times(strength, switch), **grid, **options)
+    switch[0] = 0.0
+    assert_same_run(runs[1], fit(penalty=squares_times(1.0, switch), **options), 1e-5)
+
+
+@slow
+def test_a_run_goes_on_with_its_seed_unless_it_is_given_another():
+    first, unbroken = fit(seed=3), fit(seed=3, epochs=4)
+    assert_close(fit(first).model.params, unbroken.model.params, 0)
+    runs = jn.fit_many(first, X, Y, seeds=[0, 1, 3], **OPTIONS)
+    assert len({run.history["loss"][-1] for run in runs}) == 3
+    assert_close(runs[2].model.params, unbroken.model.params)
+
+
+@pytest.mark.parametrize("last", [1, 2, 15])
+@slow
+def test_a_lists_short_last_batch_is_topped_up_as_that_of_arrays(last):
+    net, x, y = jn.Sequential(jn.BatchNorm(), NET), X[: 32 + last], Y[: 32 + last]
+    batches = [(x[start : start + 16], y[start : start + 16]) for start in (0, 16, 32)]
+    assert_same_run(fit(net, batches, None), fit(net, x, y, shuffle=False), 1e-5)

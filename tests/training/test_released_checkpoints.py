@@ -13,7 +13,7 @@ from released_runs import FIXTURES, MOMENTUM, RUNS_0_2, STOP, X, Y, flat, record
 import jaxnet as jn
 
 FOLDER, FILE = FIXTURES / "runs-0.2.0", "checkpoint.safetensors"
-SWEEPS = "stacked", "folds", "patience"
+SWEEPS = "stacked", "folds", "patience", "rates"
 STACKED = [{"learning_rate": rate, "seed": seed} for rate in (0.01, 0.03, 0.1) for seed in range(3)]
 
 

@@ -51,6 +51,12 @@ def test_a_recipe_is_stored_and_optaxs_optimizer_is_asked_for(path):
         jn.fit(jn.load_run(path), X, Y, **OPTIONS)
 
 
+def test_an_optimizer_is_asked_for_even_if_early_stopping_left_it_no_state(path):
+    jn.save(path, jn.fit(jn.Dense(3), X, Y, optimizer=optax.sgd(1e-6), patience=2, **OPTIONS))
+    with pytest.raises(ValueError, match="Pass the same optimizer="):
+        jn.fit(jn.load_run(path), X, Y, **OPTIONS)
+
+
 def test_a_run_keeps_its_columns_and_the_names_of_its_scores(path):
     frame = pd.DataFrame(X, columns=[*"abcd"])
     run = jn.fit(jn.Dense(3), frame, Y, **OPTIONS)
