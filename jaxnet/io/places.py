@@ -235,6 +235,8 @@ class _Remote:
     def stamp(self) -> str:
         with self._request("read", may_be_absent=True):
             info = self.system.info(self.path)
+            if "memory" in self.protocols and info["type"] == "file":  # its `info` has no time of writing
+                info |= {"modified": self.system.modified(self.path)}
         if info["type"] == "directory":
             raise _is_a_folder(self.url)
         return repr({key: info[key] for key in sorted(info) if key not in _ACCESS_TIMES})

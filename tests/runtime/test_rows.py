@@ -162,7 +162,7 @@ def test_an_ordinary_function_still_goes_through_in_few_small_batches(monkeypatc
 
 
 @pytest.mark.slow
-def test_draws_do_not_depend_on_pieces_or_devices(monkeypatch):
+def test_draws_do_not_depend_on_microbatches_or_devices(monkeypatch):
     x = np.random.default_rng(0).normal(size=(12, 4, 4, 2)).astype(np.float32)
     net = jn.Sequential(
         jn.Conv(3, (3, 3)),
