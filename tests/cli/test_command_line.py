@@ -168,6 +168,7 @@ def run(tmp_path, monkeypatch, capsys):
     return lambda line: (main(line.split()), *capsys.readouterr())
 
 
+@pytest.mark.slow
 def test_classes_from_training_to_prediction(run, tmp_path):
     code, out, err = run(
         "train data.csv --target KIND --out model --epochs 40 --json --report page.html --importance"

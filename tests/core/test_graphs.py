@@ -283,6 +283,7 @@ def test_a_model_gives_the_same_outputs_under_every_tuning(rows):
 
 
 @pytest.mark.parametrize("shape", [(3, 5), (64, 128), (3, 3, 20, 70), (600, 500)])
+@pytest.mark.slow
 def test_first_weights_are_jaxs_own_draws_with_and_without_jit(shape):
     key, draw = jax.random.key(7), jn.initializers.Normal(0.5)
     expected = 0.5 * jax.random.normal(key, shape)

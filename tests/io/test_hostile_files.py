@@ -97,6 +97,7 @@ def test_resealed_descriptions_give_an_error_or_keep_every_array(name, tmp_path)
 
 
 @pytest.mark.parametrize("released", [False, True])
+@pytest.mark.slow
 def test_a_resealed_checkpoint_gives_an_error_or_a_run_that_can_be_shown(released, tmp_path):
     jn.fit(jn.Dense(3), *blobs(9), loss=CE, epochs=2, checkpoint=tmp_path)
     (original, arrays), rng = parts("checkpoint", FIXTURES if released else tmp_path), random.Random(0)

@@ -191,6 +191,7 @@ def test_missing_credentials_are_not_an_absent_file(monkeypatch):
         places.stamp("store://a")
 
 
+@pytest.mark.slow
 def test_an_http_error_is_not_an_absent_file():
     pytest.importorskip("aiohttp")
 

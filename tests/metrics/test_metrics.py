@@ -69,6 +69,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("name", ["val_roc_auc", "val_accuracy"])
+@pytest.mark.slow
 def test_monitor_picks_the_best_epoch_and_the_best_member(name):
     runs = jn.fit_many(
         jn.blocks.mlp([16, 3]), X, Y, seeds=range(3), group_size=3, monitor=name, patience=3, **OPTIONS

@@ -234,6 +234,7 @@ class Cell(jn.Cell):
 
 
 @pytest.mark.parametrize("kind", ["dense", "relu", "cell", "graph", "remat"])
+@pytest.mark.slow
 def test_subclasses_that_compare_equal_run_their_own_code(kind):
     cell = with_factor(Cell, "step", 2)
     make = {

@@ -66,6 +66,7 @@ def large(monkeypatch):
     monkeypatch.setattr(plan, "_LARGE_BYTES", 0)
 
 
+@pytest.mark.slow
 def test_a_large_model_trains_alike_and_spares_the_callers_arrays(request):
     model, seen = initial(noisy_net(), X), []
     expected, before = jn.fit(model, X, Y, **OPTIONS), jax.tree.map(np.array, model)

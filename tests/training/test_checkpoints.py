@@ -216,6 +216,7 @@ def test_two_live_runs_cannot_share_a_folder(tmp_path):
         train(bucket, callbacks=[lambda _: train(bucket)])
 
 
+@pytest.mark.slow
 def test_sigterm_saves_first_even_in_the_middle_of_a_stream(tmp_path):
     heard, kill = [], jn.Every(lambda run: run.steps == 3 and os.kill(os.getpid(), signal.SIGTERM), steps=1)
     handler = signal.signal(
@@ -238,6 +239,7 @@ def test_float32_data_with_float64_enabled_and_an_average_resume(tmp_path, float
 
 
 @pytest.mark.parametrize("name", released_runs.RUNS)
+@pytest.mark.slow
 def test_a_run_that_the_first_release_began_ends_as_it_did_there(name, tmp_path):
     fixtures = Path(__file__).parents[1] / "fixtures" / "runs"
     shutil.copytree(fixtures / name, tmp_path, dirs_exist_ok=True)

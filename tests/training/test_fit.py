@@ -557,6 +557,7 @@ def test_the_share_held_out_holds_for_tiny_classes():
 
 
 @pytest.mark.parametrize("size", [1e-40, 1e38])
+@pytest.mark.slow
 def test_only_the_ratios_of_weights_matter(size):
     weights, options = 1.0 + Y, {"loss": CE, "optimizer": optax.sgd(0.1), "epochs": 2, "validation": 0.2}
     run = jn.fit(NET, X, Y, sample_weight=weights, **options)

@@ -134,7 +134,8 @@ def test_a_raised_loss_counts_rows_by_their_weights(options):
     assert_close((run.model.params, found), (expected, (main + 0.3 * size, size)))
 
 
-def test_a_weight_in_a_raised_loss_is_like_repeating_the_row():
+@pytest.mark.slow
+def test_a_weight_in_an_auxiliary_loss_is_like_repeating_the_row():
     model, rows = initial(SIZED, X), np.repeat(np.arange(30), WEIGHTS)
     step = jax.jit(jn.value_and_grad(SIZED, CE))
     assert_close(
@@ -171,6 +172,7 @@ def test_a_raised_loss_leaves_padding_out_and_may_be_the_only_one():
 
 
 @pytest.mark.parametrize("path", ["manual", "autodiff"])
+@pytest.mark.slow
 def test_a_users_penalty_and_a_weight_that_follows_a_schedule(path):
     def penalty(params):
         return jnp.abs(params["b"] - 1).sum()

@@ -158,7 +158,7 @@ def check_against_the_oracle(seed, monkeypatch):
         assert_close(run.model(held.x[:1, held.mask[0]])[0], np.asarray(outputs)[0, held.mask[0]], 1e-4)
 
 
-@pytest.mark.parametrize("seed", [s if s < 4 else pytest.param(s, marks=pytest.mark.slow) for s in range(48)])
+@pytest.mark.parametrize("seed", [s if s < 1 else pytest.param(s, marks=pytest.mark.slow) for s in range(48)])
 def test_random_networks_losses_and_options(seed, monkeypatch):
     check_against_the_oracle(seed, monkeypatch)
 

@@ -42,6 +42,7 @@ def test_a_saved_run_is_the_run_and_goes_on_as_it_does(options, path):
     assert_same_run(jn.fit(loaded, X, Y, **OPTIONS, **options), jn.fit(run, X, Y, **OPTIONS, **options))
 
 
+@pytest.mark.slow
 def test_a_recipe_is_stored_and_optaxs_optimizer_is_asked_for(path):
     run = jn.fit(jn.Dense(3), X, Y, optimizer=jn.Recipe(1e-5), **OPTIONS)
     jn.save(path, run)

@@ -40,6 +40,7 @@ def test_a_memory_map_equals_the_array(tmp_path):
 @pytest.mark.parametrize(
     "source", [batches, list(batches()), reusing_one_buffer], ids=["function", "list", "reused"]
 )
+@pytest.mark.slow
 def test_a_source_of_batches_equals_the_arrays(source):
     options = {"loss": CE, "epochs": 4, "class_weight": None}
     expected = jn.fit(NET, X, Y, batch_size=32, shuffle=False, validation=(X, Y), **options)

@@ -211,6 +211,7 @@ class Picky(jn.Layer):
         lambda p: jn.Sequential(jn.Dense(3), Picky(p)),
     ],
 )
+@pytest.mark.slow
 def test_a_function_that_tells_floats_from_arrays_equals_the_lone_fit(make):
     options = {"loss": CE, "optimizer": optax.sgd(0.1), "epochs": 2}
     assert_same_run(
