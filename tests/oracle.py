@@ -1,8 +1,10 @@
 """What `fit` and `evaluate` mean: a plain, slow loop on `apply`, `jax.grad` and optax."""
 
 import functools
+import itertools
 import zlib
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -115,6 +117,9 @@ def train(
     penalty=None,
     moments=None,
     changes=None,
+    steps_per_epoch=None,
+    track=None,
+    step_history=None,
 ):
     """The model, the history and the optimiser's state.
 
@@ -128,6 +133,7 @@ def train(
         extras: `extras(value, grads, loss_at)` gives what the optimiser needs beyond the gradient.
         moments: the optimiser's state to start from.
         changes: by a number of steps, a function that then changes what the user's code reads.
+        step_history: a dict that gains a list of each step's loss, and of each value that `track` gives.
     """
     if not isinstance(model := net, jn.Model):
         model = jn.Model(net, *net.init(jax.random.key(seed), one_pass(data)[0].x))
@@ -148,16 +154,22 @@ def train(
         updates, moments = optimizer.update(
             grads, moments, params, **extras(value, grads, lambda p: mean_loss(p)[0])
         )
-        return optax.apply_updates(params, updates), new_state, moments, (total, weight)
+        logged = {"loss": total / weight}
+        logged |= track(SimpleNamespace(params=params, grads=grads, updates=updates)) if track else {}
+        return optax.apply_updates(params, updates), new_state, moments, (total, weight), logged
 
     compiled = jax.jit(step)
-    for epoch in range(epochs):
+    passes = (one_pass(data, batch_size, seed if shuffle else None, index) for index in itertools.count())
+    endless = itertools.chain.from_iterable(passes)
+    for _ in range(epochs):
         sums = []
-        for batch in one_pass(data, batch_size, seed if shuffle else None, epoch):
+        for batch in itertools.islice(endless, steps_per_epoch) if steps_per_epoch else next(passes):
             if changes and number in changes:
                 changes[number]()
                 compiled = jax.jit(functools.partial(step))  # a new function, so it is traced anew
-            params, state, moments, part = compiled(params, state, moments, batch, number)
+            params, state, moments, part, logged = compiled(params, state, moments, batch, number)
+            for name, value in logged.items() if step_history is not None else ():
+                step_history.setdefault(name, []).append(value)
             sums.append(part)
             number += 1
         history["loss"].append(np.divide(*np.sum(sums, axis=0)))

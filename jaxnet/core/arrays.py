@@ -122,3 +122,18 @@ def on_host(array: Any) -> np.ndarray:
 
         return multihost_utils.process_allgather(array, tiled=True)
     return np.asarray(array)
+
+
+def read_only(values: np.ndarray) -> np.ndarray:
+    """A view through which the array cannot be changed."""
+    return np.broadcast_to(values, values.shape)
+
+
+def appended(buffer: np.ndarray, used: int, new: np.ndarray) -> np.ndarray:
+    """The buffer with `new` after its first entries on the last axis. It doubles when it is full."""
+    if (needed := used + new.shape[-1]) > buffer.shape[-1]:
+        larger = np.zeros((*new.shape[:-1], max(needed, 2 * used)), np.result_type(buffer, new))
+        larger[..., :used] = buffer[..., :used]
+        buffer = larger
+    buffer[..., used:needed] = new
+    return buffer

@@ -108,11 +108,8 @@ def static_key(value: Any, rough: bool = False, depth: int = 400) -> Hashable | 
     elif (names := _compiled_fields(kind)) is not None:
         items = [getattr(value, name) for name in names]
     elif isinstance(value, FunctionType) and value.__globals__.get("__name__", "").startswith("optax."):
-        cells = (None if cell == CellType() else cell.cell_contents for cell in value.__closure__ or ())
-        kind, items = (
-            (value.__module__, value.__qualname__, value.__code__.co_firstlineno),
-            [*cells, value.__defaults__, [*(value.__kwdefaults__ or {}).items()]],
-        )
+        kind = value.__module__, value.__qualname__, value.__code__.co_firstlineno
+        items = [*closed_over(value).values(), value.__defaults__, [*(value.__kwdefaults__ or {}).items()]]
     elif not rough:
         return None
     elif dataclasses.is_dataclass(value) and kind is not type:
@@ -125,6 +122,12 @@ def static_key(value: Any, rough: bool = False, depth: int = 400) -> Hashable | 
             return None
         found.append(key)
     return tuple(found)
+
+
+def closed_over(function: FunctionType) -> dict[str, Any]:
+    """The variables that one of optax's functions closes over. One that has no value yet is None."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: None if cell == CellType() else cell.cell_contents for name, cell in cells}
 
 
 @functools.lru_cache(1024)

@@ -54,7 +54,7 @@ def report(
     classes: Sequence[Any] | None = None,
     title: str = "Training report",
 ) -> Path:
-    """Write one HTML page about a run, with its settings, diagnosis, scores and learning curves.
+    """Write one HTML page about a run, with its settings, optimiser, diagnosis, scores and learning curves.
 
     Given the data, it adds the gradient flow, a classifier's confusion matrix and the summary, all for the
     rows that you pass. The page loads no other file and has no script. Titles, settings and names appear
@@ -78,7 +78,7 @@ def report(
         >>> run = jn.fit(jn.Dense(1), x, 2 * x, loss=jn.losses.mean_squared_error, epochs=3)
         >>> page = jn.report(run, "run.html", title="A straight line").read_text()
         >>> [part.partition("<")[0] for part in page.split("<h2>")[1:]]
-        ['Run', 'Diagnosis', 'Scores', 'Learning curves']
+        ['Run', 'Training', 'Diagnosis', 'Scores', 'Learning curves']
     """
     if not isinstance(run, Run):
         raise TypeError(f"report needs a Run, as jn.fit returns or runs.best is, got {type(run).__name__}")
@@ -97,6 +97,11 @@ def _sections(
 ) -> Iterator[tuple[str, str]]:
     facts = {"epochs": run.epochs, "steps": run.steps, "stopped": run.stopped} | run.settings
     yield "Run", tables.as_html([[*map(str, facts)], [*map(str, facts.values())]], len(facts))
+    if run.setup:
+        yield (
+            "Training",
+            tables.as_html([("", "as trained"), *([n, str(v)] for n, v in run.setup.items())], words=2),
+        )
     diagnosis = diagnose(run, x, y, loss=loss, mask=mask)
     yield "Diagnosis", diagnosis._repr_html_()
     if (best := run.best_epoch) is not None:

@@ -48,6 +48,8 @@ def _read_ledger(file: Archive) -> tuple[list[SavedRun], Progress]:
         step=ledger["step"],
         ends=ledger["ends"],
         pending=_pending(ledger, identity),
+        position=ledger["step"] - int(max(ledger["ends"], default=0)),
+        series=None,
         default_recipe=_RECIPE_OF_0_1 if begun_by_0_1 else SUITED,
         identity=_identity(identity),
     )
@@ -95,6 +97,8 @@ def _runs(file: Archive, ledger: dict[str, Any], identity: dict[str, Any]) -> li
             draw_seed=seeds[member],
             total_steps=total_steps,
             total_epochs=epochs,
+            epoch_ends=ledger["ends"][:epochs],
+            setup={name: identity[name] for name in ("loss", "batch_size")},
             ended=ending is not None,
             kept=ledger["kept"][member],
             scaling=own["units"] or {},

@@ -53,6 +53,9 @@ class SavedRun:
     draw_seed: int
     total_steps: int
     total_epochs: int
+    epoch_ends: np.ndarray
+    step_history: dict[str, np.ndarray] = field(default_factory=dict)
+    setup: dict[str, Any] = field(default_factory=dict)
     ended: bool = False
     kept: Weights | None = None
     scaling: dict[str, Any] = field(default_factory=dict)
@@ -86,7 +89,9 @@ class Progress:
 
     Attributes:
         ends: the step at which each epoch ended.
-        pending: the totals of each step of the unfinished epoch, with a first axis of members.
+        pending: the totals of the unfinished epoch, with a first axis of members.
+        position: how many batches of a source's current pass have been trained on.
+        series: what the runs' `step_history` needs to go on, if they have one.
         default_recipe: the fields of the `Recipe` that `fit` chose, if the user gave no optimiser. It is
             `SUITED` if all that is known is that `fit` chose it to suit the first weights.
     """
@@ -94,6 +99,8 @@ class Progress:
     step: int
     ends: np.ndarray
     pending: dict[str, np.ndarray]
+    position: int
+    series: dict[str, Any] | None
     default_recipe: dict[str, Any] | str | None
     identity: Identity
 
@@ -107,6 +114,7 @@ def entries(runs: Sequence[SavedRun], progress: Progress | None = None) -> dict[
         | {"rows": numbers.get(id(run.rows)), "validation_rows": numbers.get(id(run.validation_rows))}
         | {"settings": {name: _storable(value) for name, value in run.settings.items()}}
         | {"history": [*run.history.items()]}  # a score's name may hold anything, and an array's may not
+        | {"step_history": [*run.step_history.items()]}
         for run in runs
     ]
     found: dict[str, Any] = {"runs": records, "rows": [*arrays.values()]}
@@ -140,7 +148,9 @@ def read(file: Archive) -> tuple[list[SavedRun], Progress | None]:
             record["weights"] = file["params"], file["state"]
         for name in "rows", "validation_rows":
             record[name] = None if record[name] is None else arrays[record[name]]
-        runs.append(SavedRun(**record | {"history": dict(record["history"])}))
+        for name in "history", "step_history":
+            record[name] = dict(record[name])
+        runs.append(SavedRun(**record))
     if "progress" not in file:
         return runs, None
     fields = file["progress"]
@@ -156,11 +166,13 @@ def check(runs: Sequence[SavedRun]) -> None:
         counts = run.steps, run.total_steps, run.total_epochs, run.draw_seed, run.best_epoch or 0
         if not all(isinstance(count, int | np.integer) and count >= 0 for count in counts):
             raise ValueError("a run's steps, epochs and seed must be whole numbers")
-        curves = run.history.values()
-        if not curves or not all(isinstance(curve, np.ndarray) and curve.ndim == 1 for curve in curves):
-            raise ValueError("a run's history must have arrays with a value for each epoch")
-        if not (isinstance(run.settings, dict) and isinstance(run.stopped, str)):
-            raise TypeError("a run's settings must be a dict, and the reason why it stopped must be text")
+        curves = [*run.history.values(), *run.step_history.values(), run.epoch_ends]
+        if not run.history or not all(isinstance(curve, np.ndarray) and curve.ndim == 1 for curve in curves):
+            raise ValueError("a run's history must have arrays with a value for each epoch or step")
+        if not (
+            isinstance(run.settings, dict) and isinstance(run.setup, dict) and isinstance(run.stopped, str)
+        ):
+            raise TypeError("a run's settings and setup must be dicts, and why it stopped must be text")
 
 
 def read_net(file: Archive, member: int) -> Layer:

@@ -23,6 +23,7 @@ from jaxnet.metrics.overall import is_built_in
 from jaxnet.runtime import checksums
 from jaxnet.runtime.device import on_cpu
 from jaxnet.runtime.inputs import checksum, labelled
+from jaxnet.runtime.series import StepSeries
 from jaxnet.runtime.throttle import Throttle
 from jaxnet.runtime.user_code import UserFunction
 from jaxnet.training.data import Dataset, rounded_shares
@@ -37,7 +38,7 @@ from jaxnet.training.run import Reason, Run, as_saved, saved_state
 from jaxnet.training.step import GradientStep, TrainState, optimizer_function
 
 _OPTIONS = "loss metrics batch_size shuffle patience tolerance freeze augment precision accumulate".split()  # noqa: SIM905
-_OPTIONS_IF_GIVEN = "trainable", "average", "monitor"
+_OPTIONS_IF_GIVEN = "trainable", "average", "monitor", "steps_per_epoch"
 _OPTIMIZER = "the optimizer"
 _UNKNOWN = object()
 
@@ -165,7 +166,11 @@ class Checkpoint:
                 for name, values in run.history.items():
                     curves[name][member, : len(values)] = values
             history.add_epochs(curves, progress.ends, None)
-        history.step, history.pending = progress.step, progress.pending
+        history.step, history.pending, history.position = progress.step, progress.pending, progress.position
+        if progress.series:
+            history.series = StepSeries.restored([run.step_history for run in runs], progress.series)
+        else:
+            history.series = StepSeries(len(runs), start=progress.step)
         states = []
         for member, (job, run) in enumerate(zip(jobs, runs, strict=True)):
             history.kept[member] = run.kept
@@ -200,7 +205,13 @@ class Checkpoint:
             identity = replace(self._identities[key], metrics=_repeatable_metrics(jobs[0], saved[0].weights))
             recipe = recipe_of(jobs[0]) if self._had_no_optimizer(jobs[0]) else None
             progress = Progress(
-                history.step, history.ends, history.pending, recipe and asdict(recipe), identity
+                step=history.step,
+                ends=history.ends,
+                pending=history.pending,
+                position=history.position,
+                series=history.series.unfinished(),
+                default_recipe=recipe and asdict(recipe),
+                identity=identity,
             )
             entries = run_file.entries(saved, progress) | run_file.net_entries([job.net for job in jobs])
             archive.write(self._path if self._devices.is_primary else None, **entries)
@@ -377,7 +388,9 @@ def _optimizer_function(job: Job) -> UserFunction:
 
 
 def _fingerprints(job: Job, batch: Batch) -> dict[str, str]:
-    found = {function.name: function.fingerprint for function in job.step.user_functions(job.shapes, batch)}
+    functions = job.step.user_functions(job.shapes, batch)
+    # What is tracked has no effect on training, so it may change.
+    found = {function.name: function.fingerprint for function in functions if function.name != "track"}
     if isinstance(job.step, GradientStep) and _OPTIMIZER not in found:
         found[_OPTIMIZER] = _optimizer_function(job).fingerprint
     return found

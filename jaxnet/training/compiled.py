@@ -156,7 +156,7 @@ class Compiled:
     ) -> Program:
         """The groups of a sweep share it, as long as the user's functions compute the same."""
         job, plan = self.jobs[0], self.plan
-        code = job.step_at or job.step, plan, self._devices
+        code = partial(job.step_at, job) if job.step_at else job.step, plan, self._devices
         fingerprints = tuple(user_function.fingerprint for user_function in plan.user_functions)
         key = function, id(job.data), plan.batches.rows, plan, fingerprints, one_thread, donate
         donated = (0,) if donate else ()

@@ -1,6 +1,7 @@
 """Reading a user's data, whether arrays or a source of batches, and splitting its rows."""
 
 import itertools
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import cached_property
 from typing import Any
@@ -21,6 +22,10 @@ from jaxnet.training.targets import ClassWeight, TargetChecker, require_equal_ro
 RowNumbers = Int[np.ndarray, " rows"]
 Split = tuple[RowNumbers | None, RowNumbers | None]
 """The rows to train on and those to hold out. A source of batches has neither."""
+
+_SURPRISINGLY_MANY = 20_000
+
+log = logging.getLogger("jaxnet")
 
 
 class BatchSource:
@@ -43,6 +48,14 @@ class BatchSource:
         opened, self._opened = self._opened, None
         return opened or self._open()
 
+    def peek(self) -> Iterator[Batch]:
+        """The next pass's batches. That pass still gives them, so looking changes nothing for training."""
+        rest, seen = iter(self), []
+        self._opened = itertools.chain(seen, rest)
+        for batch in rest:
+            seen.append(jax.tree.map(np.array, batch))  # the source may reuse its buffer
+            yield seen[-1]
+
     @cached_property
     def length(self) -> int:
         """The number of batches in a pass. A source that does not tell is read once to count them."""
@@ -52,7 +65,11 @@ class BatchSource:
             except TypeError:  # a PyTorch DataLoader has the method even when its data has no length
                 pass
         self.require_repeatable()
-        return sum(1 for _ in self)
+        count = 0
+        for count, _ in enumerate(self, 1):
+            if count == _SURPRISINGLY_MANY:
+                log.warning("Still counting the data's batches. If they never end, pass steps_per_epoch=.")
+        return count
 
     @property
     def repeatable(self) -> bool:
@@ -74,6 +91,8 @@ class BatchSource:
         index = -1
         items: Any = self._given() if callable(self._given) else self._given
         for index, item in enumerate(items):
+            if self.name and index == _SURPRISINGLY_MANY and not isinstance(items, Sized):
+                log.warning("Still validating. If those batches never end, take some with itertools.islice.")
             prefix = f"{self.name}batch {index}: "
             batch = _as_batch(item, self._needs_targets, prefix)
             self.columns = self.columns or frame_columns(batch)
@@ -132,12 +151,12 @@ class Dataset:
         """Whether it is arrays that can stay on the device, and not a source or a memory map."""
         return not self.source and not any(isinstance(a, np.memmap) for a in jax.tree.leaves(self.batch))
 
-    def batches(self) -> Iterator[Batch]:
-        """One pass, with its targets checked. Arrays are a single batch."""
+    def batches(self, peek: bool = False) -> Iterator[Batch]:
+        """One pass, with its targets checked. Arrays are one batch. With `peek`, the pass is not used up."""
         if not self.source:
             yield self.batch
             return
-        for index, batch in enumerate(self.source):
+        for index, batch in enumerate(self.source.peek() if peek else self.source):
             prefix = f"{self._name}batch {index}: "
             real = self.checker.real_positions(batch, prefix)
             yield self.checker.weighted(batch, real, self._weight_scales, prefix)

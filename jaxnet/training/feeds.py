@@ -8,7 +8,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -24,7 +24,7 @@ from jaxnet.runtime.batching import Batching, concatenated, for_short_batch, pad
 from jaxnet.training.job import Job
 from jaxnet.training.plan import Delivery, Plan
 
-_SHUFFLED_AT_ONCE = 2**14  # small data is shuffled many epochs at a time, up to this many rows
+_SHUFFLED_AT_ONCE = 2**14  # small data is shuffled many passes at a time, up to this many rows
 _THREADED_ROWS = 2**18
 
 
@@ -32,7 +32,7 @@ _THREADED_ROWS = 2**18
     jax.tree_util.register_dataclass,
     data_fields=["data", "indices", "real_rows"],
     meta_fields=["delivery", "width"],
-    drop_fields=["first", "steps", "ends"],
+    drop_fields=["first", "steps", "ends", "position"],
 )
 @dataclass(frozen=True)
 class Chunk:
@@ -45,6 +45,7 @@ class Chunk:
         real_rows: for each step, how many rows come before its padding rows. None if there are none.
         first, steps: how many steps came before these, and how many these are.
         ends: after how many of these steps an epoch ends, for each that does.
+        position: after these steps, how many batches of a source's current pass have been taken.
     """
 
     data: Batch
@@ -55,6 +56,7 @@ class Chunk:
     first: int = 0
     steps: int = 0
     ends: Sequence[int] = ()
+    position: int = 0
 
     def batch(self, step: Array) -> tuple[Batch, RowMask]:
         """Within a compiled program: the batch of one of these steps, and which of its rows are real."""
@@ -83,21 +85,21 @@ def array_feed(members: Sequence[Job]) -> Feed:
 
     def feed(plan: Plan, first: int, steps: int, epochs: int) -> Chunk:
         batches, capacity, width = plan.batches, plan.steps_per_call, plan.batches.width
-        to_end = batches.count - first % batches.count
-        steps = min(steps, capacity, to_end + (epochs - 1) * batches.count)
+        # An epoch is one pass over the data, unless the user has given it another length.
+        to_pass_end = batches.count - (job.batches_before + first) % batches.count
+        to_epoch_end = job.steps_per_epoch - first % job.steps_per_epoch
+        steps = min(steps, capacity, to_epoch_end + (epochs - 1) * job.steps_per_epoch)
         if batches.last_width != width:  # a last batch that may not be padded is a chunk of its own
-            if to_end == 1:
+            if to_pass_end == 1:
                 steps, capacity, width = 1, 1, batches.last_width
             else:
-                steps = min(steps, to_end - 1)
-        ends = np.arange(to_end, steps + 1, batches.count)
-        real_rows = _real_rows(batches, capacity, ends - 1)
+                steps = min(steps, to_pass_end - 1)
+        ends = np.arange(to_epoch_end, steps + 1, job.steps_per_epoch)
+        real_rows = _real_rows(batches, capacity, slice(to_pass_end - 1, None, batches.count))
 
         if plan.delivery == "full batch":
-            data, indices = (
-                _full_batch(job, job.data.batch, width),
-                np.zeros((len(members), capacity), np.int32),
-            )
+            data = _full_batch(job, job.data.batch, width)
+            indices = np.zeros((len(members), capacity), np.int32)
         else:
             indices = np.zeros((len(members), capacity, width), np.int32)
             _write_orders(orders, batches, first, indices[:, :steps])
@@ -127,22 +129,22 @@ def _by_member(indices: np.ndarray) -> np.ndarray:
 def _row_order(job: Job) -> Callable[[Batching, int, np.ndarray], None]:
     """A function that fills an array of `(steps, rows)` with the job's batches from some step on."""
     assert job.rows is not None
-    rows, seed = job.rows.astype(np.int32, copy=False), int(job.constants.seed)
+    rows, seed = job.rows, int(job.constants.seed)
     shuffles = job.options.shuffle and job.batch_size < len(rows)
-    block_epochs = max(1, _SHUFFLED_AT_ONCE // len(rows))
-    epochs_before = job.earlier._total_epochs if job.earlier else 0
+    block_passes = max(1, _SHUFFLED_AT_ONCE // len(rows))
 
     @functools.lru_cache(1)
     def block(batches: Batching, number: int) -> np.ndarray:
-        epochs = np.tile(rows, (block_epochs, 1))
+        passes = np.empty((block_passes, len(rows)), np.intp)  # the type that NumPy shuffles fastest
+        passes[:] = rows
         if shuffles:
-            np.random.default_rng([seed, 0, number]).permuted(epochs, axis=1, out=epochs)
-        return batches.arrange(epochs).reshape(-1, batches.width)
+            np.random.default_rng([seed, 0, number]).permuted(passes, axis=1, out=passes)
+        return batches.arrange(passes.astype(np.int32)).reshape(-1, batches.width)
 
     def write(batches: Batching, first: int, order: np.ndarray) -> None:
-        step = epochs_before * batches.count + first
+        step = job.batches_before + first
         while len(order):
-            number, offset = divmod(step, block_epochs * batches.count)
+            number, offset = divmod(step, block_passes * batches.count)
             part = block(batches, number if shuffles else 0)[offset : offset + len(order)]
             order[: len(part)] = part[:, : order.shape[1]]
             order, step = order[len(part) :], step + len(part)
@@ -220,12 +222,13 @@ class _SourceBatch:
     """A source's batch, with what padding it needs to know.
 
     Attributes:
-        last: whether it ends a pass.
+        index, last: its number in its pass, and whether it ends that pass.
         widest: the most rows of any batch so far.
         first: the first batch of its pass, from which padding rows come.
     """
 
     batch: Batch
+    index: int
     last: bool
     widest: int
     first: Batch
@@ -244,6 +247,9 @@ class SourceFeed:
         self._waiting: _SourceBatch | None = None
 
     def __call__(self, plan: Plan, first: int, steps: int, epochs: int) -> Chunk:
+        epoch_steps = self._job.options.steps_per_epoch
+        if epoch_steps:
+            steps = min(steps, epoch_steps - first % epoch_steps)
         item, self._waiting = self._waiting or next(self._batches), None
         batch = self._padded(item, plan)
         shapes, capacity, taken = spec(batch), plan.source_steps(batch), 0
@@ -262,9 +268,18 @@ class SourceFeed:
                 break
             item = following
         indices = _by_member(np.tile(np.arange(capacity, dtype=np.int32), (plan.members, 1)))
-        chunk = Chunk(_streamed(self._job, plan, buffer), indices, real_rows, "streamed", rows_of(shapes))
-        ends = [taken] if item.last else []
-        return replace(chunk, real_rows=real_rows if plan.pads else None, first=first, steps=taken, ends=ends)
+        ends_epoch = (first + taken) % epoch_steps == 0 if epoch_steps else item.last
+        return Chunk(
+            data=_streamed(self._job, plan, buffer),
+            indices=indices,
+            real_rows=real_rows if plan.pads else None,
+            delivery="streamed",
+            width=rows_of(shapes),
+            first=first,
+            steps=taken,
+            ends=[taken] if ends_epoch else [],
+            position=0 if item.last else item.index + 1,
+        )
 
     def _padded(self, item: _SourceBatch, plan: Plan) -> Batch:
         batch, rows = item.batch, rows_of(item.batch)
@@ -288,5 +303,5 @@ class SourceFeed:
                 assert batch is not None
                 first, widest = first or batch, max(widest, rows_of(batch))
                 if index >= skipped or following is None:
-                    yield _SourceBatch(batch, following is None, widest, first)
+                    yield _SourceBatch(batch, index, following is None, widest, first)
             skipped = 0

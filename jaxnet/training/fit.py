@@ -15,7 +15,7 @@ from jaxnet.training.loop import TrainingLoop, supervised
 from jaxnet.training.options import Callback, Every, Optimizer, Patterns, read_options, require_seed
 from jaxnet.training.plan import make_plan
 from jaxnet.training.run import Run
-from jaxnet.training.step import Augment
+from jaxnet.training.step import Augment, Track
 from jaxnet.training.targets import ClassWeight
 
 
@@ -29,6 +29,7 @@ def fit(
     penalty: Any = None,
     metrics: Metrics = (),
     epochs: int | None = None,
+    steps_per_epoch: int | None = None,
     batch_size: int | None = 128,
     shuffle: bool = True,
     validation: Any = None,
@@ -43,6 +44,7 @@ def fit(
     trainable: Patterns | None = None,
     average: float | None = None,
     augment: Augment | None = None,
+    track: Track | None = None,
     callbacks: Sequence[Callback | Every] = (),
     checkpoint: FilePath | None = None,
     devices: DeviceChoice = None,
@@ -73,9 +75,11 @@ def fit(
         optimizer: any of optax's, or a `Recipe`. The default is a `Recipe`, or that of a given `Run`.
         penalty: `losses.L2`, `losses.L1` or a function of the parameters, added to the mean loss.
         metrics: functions like losses, which are recorded in the history; or a dict of lists by output.
-        epochs: passes over the data; by default 10, or as many as make 3,000 steps if that is more.
+        epochs: by default 10, or as many as make 3,000 steps if that is more.
+        steps_per_epoch: end an epoch after this many steps, and not after each pass over the data. The next
+            epoch takes the data up where it was, and a source may then be endless.
         batch_size: rows in a step, or None for all. A source of batches sets its own.
-        shuffle: draw a new order of rows for each epoch.
+        shuffle: draw a new order of rows for each pass.
         validation: a fraction of the rows to hold out, `(x, y)`, a `Batch`, or a source of batches. A
             fraction has every class on both sides, if it is large enough. Its rows do not depend on `seed`.
         patience: stop after this many epochs without a better `monitor`. With validation, the best epoch's
@@ -93,6 +97,9 @@ def fit(
         trainable: likewise, of the only parts to change.
         average: validate and return an exponential average of the weights, with this decay a step.
         augment: a pure function `(key, batch) -> batch`, compiled into the step. Validation skips it.
+        track: a pure function that is compiled into the step, and gives a dict of numbers for `step_history`.
+            Its argument has the `params` before the step, their `grads`, and the `updates` that are added
+            to them. In those two, a frozen array is a single zero.
         callbacks: functions that are given the run so far after every epoch, or `Every` for other
             intervals. Training stops when one returns True.
         checkpoint: a folder or a bucket's URL to save to as training goes. The same call resumes from it.
@@ -126,8 +133,8 @@ def fit(
         ((50,), 'epochs')
 
     Notes:
-        **Batches.** Every row counts once in every epoch, and the result is that of a plain loop over the
-        same batches. In a network with `BatchNorm`, a short last batch is topped up with the epoch's first
+        **Batches.** Every row counts once in every pass, and the result is that of a plain loop over the
+        same batches. In a network with `BatchNorm`, a short last batch is topped up with the pass's first
         rows, so that its statistics come from a full batch. Those rows add nothing to the loss.
 
         **Weights.** A batch's weighted sum is divided by its rows times the mean weight of all the data, so
@@ -149,15 +156,15 @@ def fit(
         is refused.
 
         **Sources of batches.** A source does its own shuffling, and each new shape compiles once. If it has
-        no `len`, the default recipe reads it once to count its batches. A generator object is spent after
-        one pass, so give the function that makes it.
+        no `len` and there is no `steps_per_epoch`, the default recipe reads it once to count its batches. A
+        generator object is spent after one pass, so to make more, give the function that makes it.
 
         **Checkpoints** are saved at the end, on Ctrl-C or SIGTERM, and in between as often as costs 3% of the
         time, but at most once a second. Your own functions are compared by what they compute, as they were
         at the last save. After an upgrade of jaxnet, JAX or optax they are compared by name, with a warning,
         and optimisers by the numbers in them, such as their rates. Arrays are compared by checksum, and lists
         of batches too, whose rows may be reshuffled. Any other source may give new batches in each pass, so
-        only its dtypes are compared. To resume within an epoch, as many batches are skipped as were done.
+        only its dtypes are compared. To resume, the batches of its current pass that were done are skipped.
         Buckets have no locks, so of two runs on one bucket, the one that finds its checkpoint overwritten
         stops.
     """

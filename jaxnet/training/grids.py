@@ -1,7 +1,7 @@
 """Hyperparameter grids: what each point makes of the network, optimiser and penalty, and its jobs."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
@@ -12,17 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet.core import traces
-from jaxnet.core.config import required, signature, static_key
+from jaxnet.core.config import changed, required, signature, static_key
 from jaxnet.core.errors import suggest
 from jaxnet.core.layer import Layer
 from jaxnet.gradients.objective import Batch
+from jaxnet.io.run_file import as_text
 from jaxnet.losses.penalties import Penalty
 from jaxnet.runtime.model import Model
 from jaxnet.runtime.user_code import UserFunction
 from jaxnet.training.data import Split, resample
-from jaxnet.training.job import AnyStep, Job, constants_of, read_job
+from jaxnet.training.job import AnyStep, Job, constants_of, own_optimizer, read_job
 from jaxnet.training.options import Options
 from jaxnet.training.recipe import Recipe
+from jaxnet.training.run import Run, given_model
 from jaxnet.training.step import Constants, TrainState
 
 Point = dict[str, Any]
@@ -132,61 +134,117 @@ def _takes_arrays(step_at: StepAt, points: list[Point], names: list[str], job: J
         return False
 
 
-def jobs_of(
+def new_jobs(
     maker: Maker, points: list[Point], x: Any, y: Any, seeds: list[int], options: Options
 ) -> list[Job]:
     """One architecture's jobs, in the order of grid point, fold and seed."""
+    jobs = []
+    for job, splits in _job_at_each(points, maker, [None] * len(points), x, y, seeds[0], options):
+        for fold, seed in itertools.product(range(len(splits)), seeds):
+            settings = job.settings | ({"fold": fold} if options.folds else {}) | {"seed": seed}
+            jobs.append(_member(job, settings, splits[fold]))
+    return jobs
 
-    def made(point: Point) -> dict[str, Any]:
+
+def continued_jobs(runs: Sequence[Run], x: Any, y: Any, options: Options) -> list[Job]:
+    """A job that goes on from each run, with that run's settings."""
+    makers, jobs = [_maker_of(run, options) for run in runs], {}
+    for indices in _alike([*range(len(runs))], lambda index: _kind(runs[index], makers[index])):
+        own = [runs[index] for index in indices]
+        points = [{k: v for k, v in run.settings.items() if k not in ("fold", "seed")} for run in own]
+        found = _job_at_each(points, makers[indices[0]], own, x, y, 0, options)
+        for index, run, (job, splits) in zip(indices, own, found, strict=True):
+            jobs[index] = _member(job, run.settings, _own_split(run, splits, options))
+    return [jobs[index] for index in range(len(runs))]
+
+
+def _maker_of(run: Run, options: Options) -> Maker:
+    """The functions that made a run's network and optimiser. One from a file has just their results."""
+    if run._maker is None:
+        return Maker(run.model, options.optimizer or own_optimizer(run), options.penalty)
+    return Maker(run._maker.net, options.optimizer or run._maker.optimizer, options.penalty)
+
+
+def _kind(run: Run, maker: Maker) -> Any:
+    """What runs must have in common for one function of their numbers to make each one's step."""
+    net = run.model.net if isinstance(maker.net, Model | Run) else maker.net
+    optimizer = maker.optimizer or (None if run.settings.keys() & _parameters(Recipe) else run._optimizer)
+    code = [static_key(part) or id(part) for part in (net, optimizer)]
+    return code, sorted(run.settings), jax.tree.structure((run._state, run.model.params))
+
+
+def _own_split(run: Run, splits: list[Split], options: Options) -> Split:
+    """A member of a cross-validation must not be validated on rows that it has been trained on."""
+    if not options.folds and ("fold" not in run.settings or not options.fraction):
+        return splits[0]
+    own = [] if run.validation_rows is None else run.validation_rows
+    for rows, held_rows in splits:
+        if held_rows is not None and np.array_equal(held_rows, own):
+            return rows, held_rows
+    raise ValueError(
+        f"the member with {as_text(run.settings)} would be validated on rows that it has been trained on. "
+        "Pass the same data and the same folds= or validation= as before"
+    )
+
+
+def _job_at_each(
+    points: list[Point], maker: Maker, runs: Sequence[Run | None], x: Any, y: Any, seed: int, options: Options
+) -> list[tuple[Job, list[Split]]]:
+    """For each point a job, which goes on from the point's run if it has one, and the splits of its data."""
+
+    def made(point: Point, run: Run | None) -> dict[str, Any]:
         start, optimizer, penalty = maker(point)
+        start = start if run is None else _with_network(run, start if _is_maker(maker.net) else None)
         return {"start": start, "options": replace(options, optimizer=optimizer, penalty=penalty)}
 
-    def step_at(job: Job, fixed: Point, point: Point) -> AnyStep:
-        return replace(job, **made(fixed | point)).step
+    def step_at(job: Job, point: Point, run: Run | None, fixed: Point) -> AnyStep:
+        return replace(job, **made(fixed | point, run)).step
 
     def add_families(indices: list[int], varied: list[str]) -> None:
         """Points that differ only in the `varied` numbers are a family, with one dataset and one program."""
-        for family in _alike(
-            indices, lambda index: {k: v for k, v in points[index].items() if k not in varied}
-        ):
-            own, parts = [points[index] for index in family], made(points[family[0]])
-            first = read_job(parts["start"], x, y, seeds[0], parts["options"])
+        for family in _alike(indices, lambda i: {k: v for k, v in points[i].items() if k not in varied}):
+            own, run = [points[index] for index in family], runs[family[0]]
+            parts = made(own[0], run)
+            first = read_job(parts["start"], x, y, seed, parts["options"])
             first.drawn.clear()
-            takes = partial(_takes_arrays, partial(step_at, first, {}), own, job=first)
+            takes = partial(_takes_arrays, partial(step_at, first, run=run, fixed={}), own, job=first)
             if varied and not takes(varied):
                 fewer = [name for name in varied if len(varied) > 1 and takes([name])]
                 add_families(family, [] if fewer == varied else fewer)
                 continue
             splits = first.data.splits(options.fraction, options.folds)
             for index, point in zip(family, own, strict=True):
-                job = replace(first, **made(point), numbers={name: float(point[name]) for name in varied})
-                jobs[index] = [
-                    replace(member, step_at=partial(step_at, member, point) if varied else None)
-                    for member in _members(job, point, splits, seeds)
-                ]
+                numbers = {name: float(point[name]) for name in varied}
+                job = replace(first, **made(point, runs[index]), settings=point, numbers=numbers, maker=maker)
+                varying = partial(step_at, run=runs[index], fixed=point) if varied else None
+                found[index] = replace(job, step_at=varying), splits
 
-    jobs: dict[int, list[Job]] = {}
+    found: dict[int, tuple[Job, list[Split]]] = {}
     add_families([*range(len(points))], _numeric(points))
-    return [job for index in sorted(jobs) for job in jobs[index]]
+    return [found[index] for index in range(len(points))]
 
 
-def _members(job: Job, point: Point, splits: list[Split], seeds: list[int]) -> Iterator[Job]:
-    options = job.options
-    if options.bootstrap and (job.data.source or job.data.indivisible):
-        raise ValueError("bootstrap draws rows at random, so it needs arrays and not a source of batches")
-    for fold, (rows, held_rows) in enumerate(splits):
-        for seed in seeds:
-            own_rows = resample(rows, seed) if options.bootstrap and rows is not None else rows
-            settings = point | ({"fold": fold} if options.folds else {}) | {"seed": seed}
-            yield replace(job, seed=seed, rows=own_rows, held_rows=held_rows, settings=settings)
+def _with_network(run: Run, made: Any) -> Run:
+    """The run with its network made anew, since a setting such as a dropout rate may be an array by now."""
+    net = model.net if (model := given_model(made)) else made
+    return changed(run, model=changed(run.model, net=net)) if isinstance(net, Layer) else run
 
 
-def _alike(indices: list[int], key: Callable[[int], Point]) -> list[list[int]]:
+def _member(job: Job, settings: Point, split: Split) -> Job:
+    (rows, held_rows), seed = split, settings.get("seed", 0)
+    if job.options.bootstrap:
+        if rows is None or job.data.indivisible:
+            raise ValueError("bootstrap draws rows at random, so it needs arrays and not a source of batches")
+        rows = resample(rows, seed)
+    return replace(job, seed=seed, rows=rows, held_rows=held_rows, settings=settings)
+
+
+def _alike(indices: list[int], key_of: Callable[[int], Any]) -> list[list[int]]:
     """The indices, grouped by keys that need not be hashable."""
     keys, groups = [], []
     for index in indices:
-        if key(index) not in keys:
-            keys.append(key(index))
+        if (key := key_of(index)) not in keys:
+            keys.append(key)
             groups.append([])
-        groups[keys.index(key(index))].append(index)
+        groups[keys.index(key)].append(index)
     return groups

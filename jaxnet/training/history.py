@@ -6,18 +6,24 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from jaxnet.core.arrays import appended
 from jaxnet.core.config import is_library_code
 from jaxnet.core.errors import suggest
 from jaxnet.core.layer import Weights
 from jaxnet.gradients.objective import Totals
 from jaxnet.gradients.terms import Term
 from jaxnet.metrics.overall import is_built_in
+from jaxnet.runtime.series import STEP, StepSeries
 from jaxnet.training.data import Dataset, RowNumbers
 from jaxnet.training.run import Reason
+from jaxnet.training.step import TRACKED
 
 Curves = dict[str, Float[np.ndarray, "members epochs"]]
 WeightsAt = Callable[[int, int], Weights]
 """Gives a member's weights at the end of one of the epochs that are being added."""
+
+
+_MOST_PENDING = 2**14  # no chunk is longer, so only the first epoch in one can be
 
 
 class Monitor(NamedTuple):
@@ -99,7 +105,9 @@ class History:
     """The scores of a group's members, and who has stopped. Adding to it costs the same however long it is.
 
     Attributes:
-        pending: the totals of each step of the unfinished epoch.
+        series: each step's scores and tracked values.
+        pending: the totals of the unfinished epoch, by step or, in a long one, partly summed.
+        position: how many batches of a source's current pass have been trained on.
         stopped, last_steps: for each member that has stopped before its group, why and after which step.
         kept: for each member, the weights to return, if not the latest.
         best_epochs: each member's best epoch so far.
@@ -110,7 +118,8 @@ class History:
     ) -> None:
         self.monitor, self._picks_weights = monitor, picks_weights(monitor, validates)
         self._patience, self._tolerance = patience, tolerance
-        self.step = self.epochs = 0
+        self.step = self.epochs = self.position = 0
+        self.series = StepSeries(members)
         self.pending: Totals = {}
         self.stopped: list[Reason | None] = [None] * members
         self.last_steps = [0] * members
@@ -127,11 +136,6 @@ class History:
     def ends(self) -> np.ndarray:
         """The step at which each epoch ended."""
         return self._ends[: self.epochs]
-
-    @property
-    def steps_in_epoch(self) -> int:
-        """Those of the unfinished epoch."""
-        return self.step - int(self.ends[-1] if self.epochs else 0)
 
     @property
     def active(self) -> list[int]:
@@ -152,21 +156,43 @@ class History:
         weights_at: WeightsAt,
     ) -> None:
         """Add steps with these totals, of which those counted in `ends` finish epochs with these `scores`."""
-        members, steps = next(iter(totals.values())).shape
-        # After a callback has changed the user's code, a total may be new or may have gone.
-        before, now = np.zeros((members, self.steps_in_epoch)), np.zeros((members, steps))
-        pending = {
-            name: np.hstack([self.pending.get(name, before), totals.get(name, now)], dtype=float)
-            for name in totals | (self.pending if self.steps_in_epoch else {})
-        }
+        steps = next(iter(totals.values())).shape[1]
+        tracked = {name.removeprefix(TRACKED): a for name, a in totals.items() if name.startswith(TRACKED)}
+        totals = {name: values for name, values in totals.items() if not name.startswith(TRACKED)}
+        with np.errstate(all="ignore"):
+            by_step = means(totals)
+        if taken := tracked.keys() & {STEP, *by_step}:
+            raise ValueError(f"track gives '{min(taken)}', which step_history uses already. Rename it")
+        sums = self._sums_of_epochs(totals, steps, ends)
         if ends:
-            cuts = np.append(0, np.add(ends, self.steps_in_epoch))
-            sums = {name: np.add.reduceat(a[:, : cuts[-1]], cuts[:-1], axis=1) for name, a in pending.items()}
             with np.errstate(all="ignore"):
                 new = means(sums) | scores
             self.add_epochs(new, np.add(ends, self.step), weights_at)
-            pending = {name: values[:, cuts[-1] :] for name, values in pending.items()}
-        self.step, self.pending = self.step + steps, pending
+        self.series.add(by_step | tracked)
+        self.step += steps
+
+    def _sums_of_epochs(self, totals: Totals, steps: int, ends: Sequence[int]) -> Totals:
+        """The totals of the epochs that end among these steps. The rest are left pending."""
+        earlier = max((values.shape[1] for values in self.pending.values()), default=0)
+        # After a callback has changed the user's code, a total may be new or may have gone.
+        before, now = np.zeros((len(self.stopped), earlier)), np.zeros((len(self.stopped), steps))
+        pending = {
+            name: np.hstack([self.pending.get(name, before), totals.get(name, now)], dtype=float)
+            for name in totals | (self.pending if earlier else {})
+        }
+        cuts = earlier + np.array(ends, int)
+        # A long epoch is summed in parts, at fixed steps so that no rounding depends on the chunks.
+        while (cuts[0] if ends else earlier + steps) > _MOST_PENDING:
+            for name, values in pending.items():
+                part, rest = np.split(values, [_MOST_PENDING], axis=1)
+                pending[name] = np.hstack([part.sum(axis=1, keepdims=True), rest])
+            cuts, earlier = cuts - (_MOST_PENDING - 1), earlier - (_MOST_PENDING - 1)
+        if not ends:
+            self.pending = pending
+            return {}
+        self.pending = {name: values[:, cuts[-1] :] for name, values in pending.items()}
+        starts = np.append(0, cuts[:-1])
+        return {name: np.add.reduceat(a[:, : cuts[-1]], starts, axis=1) for name, a in pending.items()}
 
     def add_epochs(self, new: Curves, ends: np.ndarray, weights_at: WeightsAt | None) -> None:
         """Add whole epochs, which end at these steps, and stop the members that have run out of patience.
@@ -205,20 +231,10 @@ class History:
         for name in known | new:
             old = known[name] if name in known else np.full((members, self.epochs), np.nan)
             values = new[name] if name in new else np.full((members, len(ends)), np.nan)
-            curves[name] = _appended(old, self.epochs, values)
-        self._curves, self._ends = curves, _appended(self._ends, self.epochs, ends)
+            curves[name] = appended(old, self.epochs, values)
+        self._curves, self._ends = curves, appended(self._ends, self.epochs, ends)
         self.epochs += len(ends)
 
     def stop(self, member: int, reason: Reason, step: int, weights: Weights | None) -> None:
         """Stop a member after this step, keeping these weights."""
         self.stopped[member], self.last_steps[member], self.kept[member] = reason, step, weights
-
-
-def _appended(buffer: np.ndarray, used: int, new: Any) -> np.ndarray:
-    """The buffer with `new` after its first entries on the last axis. It doubles when it is full."""
-    if (needed := used + new.shape[-1]) > buffer.shape[-1]:
-        larger = np.zeros((*new.shape[:-1], max(needed, 2 * used)), np.result_type(buffer, new))
-        larger[..., :used] = buffer[..., :used]
-        buffer = larger
-    buffer[..., used:needed] = new
-    return buffer

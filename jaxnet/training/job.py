@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -14,9 +14,11 @@ from jaxnet.core.arrays import as_jax, spec, with_rows
 from jaxnet.core.config import parts, static_key
 from jaxnet.core.layer import Layer, Params, Weights
 from jaxnet.core.reuse import Trained, trained_parts
+from jaxnet.gradients import optimizers
 from jaxnet.gradients.freezing import frozen_paths, learned_statistics, with_fixed_statistics
 from jaxnet.gradients.objective import Batch, is_ragged, make_objective
 from jaxnet.gradients.terms import read_terms
+from jaxnet.io.run_file import as_text
 from jaxnet.runtime import checksums
 from jaxnet.runtime.batching import take
 from jaxnet.runtime.model import Model
@@ -49,7 +51,8 @@ class Job:
         settings: what the user knows this job by.
         repeat: in a sweep, how many earlier members have settings that read the same, as two lambdas do.
         numbers, step_at: in a sweep, the settings that reach the compiled program as arrays, and the function
-            that makes a step of them there.
+            that makes a job's step of them there.
+        maker: in a sweep, the user's functions of settings, which its run keeps so that it can go on.
         decided: the constants that a checkpoint recorded, which a resumed run keeps.
         drawn: the first state, from when it was drawn to check the data until it is first asked for.
         shared: what the jobs of one call have in common: programs, measurements and data on the device.
@@ -66,7 +69,8 @@ class Job:
     settings: dict[str, Any]
     repeat: int = 0
     numbers: dict[str, float] = field(default_factory=dict)
-    step_at: Callable[[dict[str, Any]], AnyStep] | None = None
+    step_at: Callable[[Job, dict[str, Any]], AnyStep] | None = None
+    maker: Any = None
     decided: Constants | None = None
     drawn: list[TrainState] = field(default_factory=list)
     shared: Recent = field(default_factory=lambda: Recent(2**31))
@@ -84,10 +88,24 @@ class Job:
 
     @property
     def steps_per_epoch(self) -> int:
+        return self.options.steps_per_epoch or self.batches_per_pass
+
+    @property
+    def batches_per_pass(self) -> int:
+        """How many batches the training data makes."""
         if self.data.source:
             return self.data.source.length
         assert self.rows is not None
         return math.ceil(len(self.rows) / self.batch_size)
+
+    @property
+    def batches_before(self) -> int:
+        """Where in the order of its arrays' batches it begins. A run that goes on continues that order."""
+        if not self.earlier or self.data.source:
+            return 0
+        if self.options.steps_per_epoch:
+            return self.earlier._total_steps
+        return self.earlier._total_epochs * self.batches_per_pass
 
     @property
     def epochs(self) -> int:
@@ -133,6 +151,12 @@ class Job:
             require_varied_targets(monitor, terms, validation, self.held_rows)
         return monitor
 
+    @property
+    def setup(self) -> dict[str, Any]:
+        """How it is trained, for people to read. Members that differ only in seed or fold share it."""
+        key = "setup", id(self.options), id(self.start), self.batch_size
+        return self.shared.get(key, partial(_setup, self))
+
     def first_state(self) -> TrainState:
         """The state that training starts from. The job keeps none, so that its memory can be freed."""
         return (
@@ -165,7 +189,7 @@ def read_job(start: Start, x: Any, y: Any, seed: int, options: Options) -> Job:
     job = Job(
         start, options, data, validation, spec(state), seed, rows, held_rows, {"seed": seed}, drawn=[state]
     )
-    if data.source and job.epochs > 1:
+    if data.source and not options.steps_per_epoch and job.epochs > 1:
         data.source.require_repeatable()
     return job
 
@@ -232,7 +256,7 @@ def _gradient_step(job: Job) -> GradientStep:
     bfloat16 = options.precision == "bfloat16"
     objective = make_objective(net, options.loss, (), options.penalty, options.backprop, bfloat16)
     objective = replace(objective, terms=job.data.objective.terms)
-    return GradientStep(objective, options.augment, optimizer, frozen, options.average)
+    return GradientStep(objective, options.augment, optimizer, frozen, options.average, options.track)
 
 
 def _optimizer(job: Job) -> Any:
@@ -244,14 +268,17 @@ def _optimizer(job: Job) -> Any:
                 f"optimizer must be one of optax's, such as optax.adam(1e-3), or a jn.Recipe; got {given!r}"
             )
         return given
-    if isinstance(job.start, Run) and job.start._optimizer is not None:
-        return job.start._optimizer
-    if isinstance(job.start, Run) and job.start._is_loaded:
+    own = own_optimizer(job.start) if isinstance(job.start, Run) else None
+    return default_recipe(job) if own is None else own
+
+
+def own_optimizer(run: Run) -> Any:
+    if run._optimizer is None and run._is_loaded:
         raise ValueError(
             "this run's file does not hold its optimizer. Pass the same optimizer= again, which is "
             "jn.Recipe() if you gave none, or pass run.model to start with the default"
         )
-    return default_recipe(job)
+    return run._optimizer
 
 
 def default_recipe(job: Job) -> Recipe:
@@ -271,7 +298,24 @@ def _own_step(job: Job, step: Step) -> OwnStep:
     return OwnStep(objective, options.augment, step)
 
 
-_ONLY_FOR_GRADIENT_STEPS = "optimizer", "penalty", "trainable", "average", "precision", "backprop"
+_ONLY_FOR_GRADIENT_STEPS = "optimizer", "penalty", "trainable", "average", "track", "precision", "backprop"
+
+
+def _setup(job: Job) -> dict[str, Any]:
+    options, step = job.options, job.step
+    if not isinstance(step, GradientStep):
+        optimizer = as_text(step.step)
+    elif isinstance(step.optimizer, Recipe):
+        optimizer = str(step.optimizer)
+    else:
+        optimizer = optimizers.describe(step.optimizer)
+    loss = "none given" if options.loss is None else as_text(options.loss)
+    found = {"optimizer": optimizer, "loss": loss, "batch_size": job.batch_size}
+    given = {name: getattr(options, name) for name in _SHOWN_IF_GIVEN}
+    return found | {name: as_text(value) for name, value in given.items() if value is not None}
+
+
+_SHOWN_IF_GIVEN = "steps_per_epoch", "penalty", "class_weight", "augment", "average", "precision"
 
 
 def constants_of(job: Job, draw_seed: int, scaling: Scaling) -> Constants:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnet.core.arrays import on_host
+from jaxnet.core.arrays import on_host, read_only
 from jaxnet.core.config import changed
 from jaxnet.core.layer import Weights
 from jaxnet.io import places
@@ -84,7 +84,7 @@ class TrainingLoop:
         else:
             self._state = self._first_state()
         if self._job.data.source:
-            self._feed = SourceFeed(self._job, skipped=self._history.steps_in_epoch)
+            self._feed = SourceFeed(self._job, skipped=self._history.position)
         else:
             self._feed = array_feed(stacked_members(jobs, plan))
         self._backup = divergence.Backup(self._first_weights, self._devices) if plan.donate else None
@@ -212,7 +212,7 @@ class TrainingLoop:
         with signals.deferred():
             self._recent = [] if self._plan.donate else [*self._recent[-1:], (self._state, chunk)]
             history.add_steps(log.totals, chunk.ends, step.means, log.scores or {}, weights_at)
-            self._state, self._recorded = state, True
+            self._state, self._recorded, history.position = state, True, chunk.position
             for member in active:
                 if finite_steps[member] < chunk.steps or not log.finite[member]:
                     self._diverge(member, chunk, int(finite_steps[member]))
@@ -246,7 +246,9 @@ class TrainingLoop:
         if not progress.shown:
             return
         history = self._history
-        epochs = history.epochs if self._job.data.source else history.step / self._job.steps_per_epoch
+        epochs = history.epochs
+        if self._options.steps_per_epoch or not self._job.data.source:
+            epochs = history.step / self._job.steps_per_epoch
         note = f"step {history.step}"
         if history.epochs:
             note = ", ".join(f"{name} {values[0, -1]:.4g}" for name, values in history.curves.items())
@@ -334,7 +336,7 @@ class TrainingLoop:
         job, history, running = self._jobs[member], self._history, self.stopped == "running"
         steps, epochs = history.steps_of(member), history.epochs_of(member)
         # A callback comes again and again, so it gets views that cannot be changed, and no copies.
-        handed: Callable[[np.ndarray], np.ndarray] = _read_only if running else np.copy
+        handed: Callable[[np.ndarray], np.ndarray] = read_only if running else np.copy
         curves = {name: handed(values[member, :epochs]) for name, values in history.curves.items()}
         best_epoch = None
         if epochs and history.stopped[member]:
@@ -347,16 +349,16 @@ class TrainingLoop:
         run = Run(model, curves, best_epoch, stopped, steps, job.settings, job.rows, job.held_rows)
         return changed(
             run,
+            step_history=history.series.of(member, steps),
+            epoch_ends=handed(history.ends[:epochs]),
+            setup=dict(job.setup),
             _optimizer=recipe_of(job) or job.options.optimizer or getattr(job.start, "_optimizer", None),
+            _maker=job.maker,
             _state=self._devices.unstack(self._state, member, self._plan.members) if with_state else None,
             _draw_seed=int(job.constants.seed),
             _total_steps=steps + (job.earlier._total_steps if job.earlier else 0),
             _total_epochs=epochs + (job.earlier._total_epochs if job.earlier else 0),
         )
-
-
-def _read_only(values: np.ndarray) -> np.ndarray:
-    return np.broadcast_to(values, values.shape)
 
 
 def _is_true(answer: Any) -> bool:

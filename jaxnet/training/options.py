@@ -16,7 +16,7 @@ from jaxnet.io.places import FilePath
 from jaxnet.training.devices import Devices, choose_devices
 from jaxnet.training.recipe import Recipe
 from jaxnet.training.run import Run, given_model
-from jaxnet.training.step import Augment
+from jaxnet.training.step import Augment, Track
 from jaxnet.training.targets import ClassWeight
 
 Callback = Callable[[Run], Any]
@@ -74,12 +74,14 @@ class Options:
     trainable: Patterns | None
     average: float | None
     augment: Augment | None
+    track: Track | None
     precision: str | None
     accumulate: int
     backprop: Backprop | None
     devices: Devices
     # The loop
     epochs: int | None
+    steps_per_epoch: int | None
     patience: int | None
     tolerance: float | None
     monitor: str | tuple[str, str] | None
@@ -101,7 +103,7 @@ class Options:
 def read_options(arguments: Mapping[str, Any]) -> Options:
     """The options among a call's arguments, each checked and in one form."""
     given = dict(arguments)
-    for name in "batch_size", "epochs", "patience":
+    for name in "batch_size", "epochs", "steps_per_epoch", "patience":
         if given[name] is not None:
             require_count("fit", **{name: given[name]})
     for name in "tolerance", "max_time":
@@ -136,6 +138,10 @@ def _check_training(options: Options) -> None:
         raise ValueError(
             f'fit: precision must be "bfloat16" or None, got {options.precision!r}. '
             "Float64 follows jax_enable_x64"
+        )
+    if options.track is not None and not callable(options.track):
+        raise TypeError(
+            'fit: track must be a function, such as lambda step: {"norm": optax.tree.norm(step.grads)}'
         )
     average = options.average
     if average is not None and not (isinstance(average, Real) and 0 < float(average) < 1):

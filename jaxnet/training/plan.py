@@ -186,7 +186,7 @@ def _as_compiled(job: Job, functions_of: Callable[[AnyStep], list[UserFunction]]
     if not (functions and job.step_at):
         return functions
     names, arrays = {function.name for function in functions}, jax.device_put(job.numbers)
-    return [function for function in functions_of(job.step_at(arrays)) if function.name in names]
+    return [function for function in functions_of(job.step_at(job, arrays)) if function.name in names]
 
 
 def _validation_functions(job: Job, step: AnyStep) -> list[UserFunction]:
@@ -366,7 +366,8 @@ def _epochs_per_call(job: Job, cost: Cost, batches: Batching, members: int) -> i
     if not (job.validates or job.options.patience) or not on_device or batches.width != batches.last_width:
         return 0
     held = len(job.validation or ()) if job.held_rows is None else len(job.held_rows)
-    if (3 * batches.rows + held) * max(cost.flops, cost.bytes * 16) >= _SHORT_EPOCH_FLOPS:
+    rows = batches.rows * job.steps_per_epoch / batches.count
+    if (3 * rows + held) * max(cost.flops, cost.bytes * 16) >= _SHORT_EPOCH_FLOPS:
         return 0
     if not job.options.patience:
         return _MOST_EPOCHS
@@ -375,7 +376,8 @@ def _epochs_per_call(job: Job, cost: Cost, batches: Batching, members: int) -> i
 
 def _block_steps(job: Job, step_flops: float) -> int:
     steps = 1 if step_flops > _BLOCK_FLOPS else _BLOCK_STEPS
-    return min(steps, job.steps_per_epoch) if job.validates and not job.data.source else steps
+    epoch_is_known = job.options.steps_per_epoch or not job.data.source
+    return min(steps, job.steps_per_epoch) if job.validates and epoch_is_known else steps
 
 
 def _bytes(data: Batch) -> int:

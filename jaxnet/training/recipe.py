@@ -99,18 +99,31 @@ class Recipe(Config):
         peak = 1 if by_path else self.learning_rate
 
         def rate(step: Int[Array, ""]) -> Float[Array, ""]:
-            done = jnp.minimum((step - before + 0.5) / (steps * 1.0), 1)
-            falling = (1 + jnp.cos(jnp.pi * (done - _WARM_UP) / (1 - _WARM_UP))) / 2
-            return peak * jnp.where(done < _WARM_UP, done / _WARM_UP, falling)
+            return peak * _share_of_peak(step - before, steps)
 
         adamw = optax.adamw(rate, weight_decay=self.weight_decay, mask=paths.weights)  # pyright: ignore
         return optax.chain(adamw, optax.stateless(self._at_their_rates)) if by_path else adamw
+
+    def rate(self, step: Any, steps: Any, before: Any = 0) -> Float[Array, ""]:
+        """The learning rate after `step` steps, with `steps` and `before` as in `build`.
+
+        With rates by path it is that of `"*"`. The others keep their proportion to it.
+        """
+        peak = self.learning_rate
+        peak = dict(peak).get("*", _RATE) if isinstance(peak, tuple) else peak
+        return peak * _share_of_peak(step - before, steps)
 
     def _at_their_rates(self, updates: Any, _: Any) -> Any:
         flat = paths.flatten(updates)
         matches = [(paths.matching(pattern, flat), rate) for pattern, rate in self.learning_rate]
         rates = {path: rate for found, rate in sorted(matches, key=lambda m: -len(m[0])) for path in found}
         return paths.fill(updates, {path: update * rates.get(path, _RATE) for path, update in flat.items()})
+
+
+def _share_of_peak(step: Any, steps: Any) -> Float[Array, ""]:
+    done = jnp.minimum((step + 0.5) / (steps * 1.0), 1)
+    falling = (1 + jnp.cos(jnp.pi * (done - _WARM_UP) / (1 - _WARM_UP))) / 2
+    return jnp.where(done < _WARM_UP, done / _WARM_UP, falling)
 
 
 def _require_size(name: str, value: Any) -> None:

@@ -40,6 +40,12 @@ class Run:
         settings: the seed and, in a sweep, whatever else sets this run apart.
         rows: the rows of `x` that were trained on, if `x` is arrays.
         validation_rows: the rows of `x` that were held out, if any.
+        step_history: read-only arrays with a value for each step: `loss`, metrics, auxiliary losses and any
+            `penalty`; `learning_rate` under a `Recipe`; what `track` gives; and `step`, which counts from 1.
+            They never grow past 100,000 entries. When they would, neighbours are averaged in pairs, so each
+            entry is then the mean of 2, 4, 8, ... steps up to its `step`. Those means leave NaN out.
+        epoch_ends: the step at which each epoch ended.
+        setup: the optimiser's settings, the loss, the batch size and the like, as `print(run)` shows them.
 
     Examples:
         Of ten rows two are held out, and the other eight make two batches an epoch.
@@ -59,10 +65,15 @@ class Run:
     settings: dict[str, Any] = field(default_factory=dict)
     rows: Int[np.ndarray, " rows"] | None = None
     validation_rows: Int[np.ndarray, " held"] | None = None
+    step_history: dict[str, Float[np.ndarray, " entries"]] = field(default_factory=dict)
+    epoch_ends: Int[np.ndarray, " epochs"] = field(default_factory=lambda: np.zeros(0, int))
+    setup: dict[str, Any] = field(default_factory=dict)
 
     # What a later `fit` goes on from. They are no arguments, so that a copy with another model has none.
+    # `_maker` has the functions of settings that a sweep made it from.
     # The totals include the runs that this one went on from.
     _optimizer: Any = field(default=None, init=False)
+    _maker: Any = field(default=None, init=False)
     _is_loaded: bool = field(default=False, init=False)
     _state: TrainState | None = field(default=None, init=False)
     _draw_seed: int = field(default=0, init=False)
@@ -86,6 +97,22 @@ class Run:
     def __repr__(self) -> str:
         latest = "".join(f", {name}={values[-1]:.4g}" for name, values in self.history.items() if len(values))
         return f"Run(epochs={self.epochs}, best_epoch={self.best_epoch}, stopped='{self.stopped}'{latest})"
+
+    def __str__(self) -> str:
+        """With the setup too, except in a callback, which would print it again and again."""
+        setup = {} if self.stopped == "running" else self.setup
+        return "\n".join([repr(self), *(f"  {name}: {value}" for name, value in setup.items())])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled run lacks what a saved one does: the functions that made it cannot be pickled."""
+        recipe = self._optimizer if type(self._optimizer) is Recipe else None
+        return vars(self) | {"_optimizer": recipe, "_maker": None, "_is_loaded": True}
+
+    def __copy__(self) -> Run:
+        """`copy.copy` would otherwise go by `__getstate__`."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        return copy
 
 
 class DivergenceError(FloatingPointError):
@@ -205,6 +232,9 @@ def load_run(
         saved.settings,
         saved.rows,
         saved.validation_rows,
+        saved.step_history,
+        saved.epoch_ends,
+        saved.setup,
     )
     with file.blamed():
         return changed(
@@ -238,6 +268,9 @@ def as_saved(run: Run) -> SavedRun:
         draw_seed=run._draw_seed,
         total_steps=run._total_steps,
         total_epochs=run._total_epochs,
+        step_history=run.step_history,
+        epoch_ends=run.epoch_ends,
+        setup=run.setup,
     )
 
 

@@ -86,14 +86,12 @@ def _sole_mask(batch: Batch) -> Any:
 
 
 def _start_of_source(data: Dataset, room: int) -> tuple[Batch, bool]:
-    """The batches shaped like the first, up to about this many rows, and whether that was a whole pass."""
+    """Of about this many rows, those shaped like the first batch's, and whether that was a whole pass."""
     first, parts = data.batch, []
-    if not (data.source and data.source.repeatable):
-        return first, False
-    for index, batch in enumerate(data.batches()):
+    for index, batch in enumerate(data.batches(peek=True)):
         if with_rows(batch, 1) == with_rows(first, 1) and not is_ragged(batch):
-            parts.append(jax.tree.map(np.array, batch))
-            room -= rows_of(batch)
+            parts.append(batch)
+        room -= rows_of(batch)
         if room <= 0 or index == _MOST_BATCHES:
             return concatenated(parts or [first]), False
     return concatenated(parts or [first]), True

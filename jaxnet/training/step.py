@@ -1,6 +1,6 @@
 """One update of the weights. It knows nothing of cores, devices or the loop around it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import PRNGKeyArray
 
+from jaxnet.core import paths
 from jaxnet.core.arrays import is_float, spec
 from jaxnet.core.config import Config, is_library_code
 from jaxnet.core.context import fold_name
@@ -38,6 +39,19 @@ TakeGradient = Callable[..., Gradient]
 """`Objective.gradient`, or a function of the same arguments that gives the same result in another way."""
 
 STEPS = "(steps)"
+TRACKED = "(tracked)"
+"""The prefix of what a step logs for `step_history` alone: such values are not summed over epochs."""
+
+
+class Update(NamedTuple):
+    """What `track` is given: the parameters before a step, their gradients, and what is added to them."""
+
+    params: Params
+    grads: Params
+    updates: Params
+
+
+Track = Callable[[Update], Mapping[str, Any]]
 
 
 class TrainState(NamedTuple):
@@ -98,6 +112,7 @@ class GradientStep(Config):
     optimizer: optax.GradientTransformation | Recipe
     frozen: frozenset[str] = frozenset()
     average: float | None = None
+    track: Track | None = None
 
     def start(self, state: TrainState, constants: Constants) -> TrainState:
         """The state with whatever it still lacks: new weights have no optimiser's state and no average."""
@@ -151,16 +166,21 @@ class GradientStep(Config):
             return gradient(take_loss, replace(objective, manual=False), params).loss
 
         found = gradient(take_gradient, objective, state.params)
-        return self._updated(state, constants, found, loss_at)
+        trainable, grads = self._trainable(state.params), self._trainable(found.grads)
+        updates, optimizer = optimizers.update(
+            self._built(constants), grads, state.optimizer, trainable, found.loss, loss_at
+        )
+        new, totals = self._updated(state, found, updates, optimizer)
+        logged = tracked(self.track, Update(state.params, grads, updates))
+        if isinstance(self.optimizer, Recipe):
+            before = constants.steps_before.astype(jnp.int32)
+            logged = {"learning_rate": self.optimizer.rate(number, constants.schedule_steps, before)} | logged
+        return new, totals | {TRACKED + name: value for name, value in logged.items()}
 
     def _updated(
-        self, old: TrainState, constants: Constants, found: Gradient, loss_at: Callable[[Params], Any]
+        self, old: TrainState, found: Gradient, updates: Params, optimizer: optax.OptState
     ) -> tuple[TrainState, Totals]:
-        trainable, grads = self._trainable(old.params), self._trainable(found.grads)
-        updates, optimizer = optimizers.update(
-            self._built(constants), grads, old.optimizer, trainable, found.loss, loss_at
-        )
-        trainable = optax.apply_updates(trainable, updates)
+        trainable = optax.apply_updates(self._trainable(old.params), updates)
         state = where_frozen(self.frozen, old.state, found.state)
         totals = found.totals | ({STEPS: 1} if PENALTY in found.totals else {})
         if optimizers.skips_bad_batches(optimizer):  # then a bad one shows in neither state nor history
@@ -213,9 +233,15 @@ class GradientStep(Config):
         if self.augment is not None:
             batch = jax.eval_shape(lambda *given: augmented(self.augment, *given), batch, any_key())
         functions += self.objective.user_functions(state.params, state.state, batch, train=True)
-        if isinstance(self.optimizer, Recipe) or is_library_code(self.optimizer):
-            return functions
-        return [*functions, optimizer_function(self.optimizer, state.params)]
+        if not (isinstance(self.optimizer, Recipe) or is_library_code(self.optimizer)):
+            functions.append(optimizer_function(self.optimizer, state.params))
+        if self.track is not None:
+            trainable = jax.eval_shape(self._trainable, state.params)
+            shapes = Update(spec(state.params), trainable, trainable)
+            functions.append(
+                UserFunction("track", lambda u, _: Results(None, tracked(self.track, u)), shapes)
+            )
+        return functions
 
 
 def _fitting(given: Tree, fresh: Tree) -> Tree:
@@ -228,6 +254,22 @@ def _fitting(given: Tree, fresh: Tree) -> Tree:
         "this run's optimizer state does not fit this optimizer, or other weights are frozen. "
         "Give the same ones, or pass run.model to start the optimizer afresh"
     )
+
+
+def tracked(track: Track | None, update: Update) -> dict[str, Any]:
+    """The numbers that the user's `track` gives, with those in nested dicts named by their paths."""
+    if track is None:
+        return {}
+    if not isinstance(found := track(update), Mapping):
+        raise TypeError('track must return a dict of numbers, such as {"norm": optax.tree.norm(step.grads)}')
+    values = {name: jnp.asarray(value) for name, value in paths.flatten(dict(found)).items()}
+    for name, value in values.items():
+        if value.size != 1 or jnp.iscomplexobj(value):
+            raise TypeError(
+                f"track gives '{name}' as {value.dtype}{list(value.shape)}, but each value must be one real "
+                "number. Take its mean or norm, or give each number a name"
+            )
+    return {name: value.reshape(()) for name, value in values.items()}
 
 
 def augmented(augment: Augment | None, batch: Batch, key: PRNGKeyArray) -> Batch:

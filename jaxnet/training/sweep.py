@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -53,7 +53,7 @@ def fit_many(
     x: Any,
     y: Any = None,
     *,
-    seeds: Iterable[int] = (0,),
+    seeds: Iterable[int] | None = None,
     grid: Mapping[str, Iterable[Any]] | None = None,
     folds: int | Iterable[Any] | None = None,
     bootstrap: bool = False,
@@ -67,9 +67,10 @@ def fit_many(
 
     Args:
         net: whatever `fit` takes, a function of settings that makes one, or a dict of these by name.
+            Or the members of an earlier sweep, such as `runs.ranked[:4]`, to go on training them.
         x: inputs, as in `fit`.
         y: targets, as in `fit`.
-        seeds: one restart for each.
+        seeds: one restart for each. By default there is one, from seed 0.
         grid: lists of values by name. `net`, `optimizer` and `penalty` may be functions that take those
             names; with no optimizer, `learning_rate` and `weight_decay` go to the default `Recipe`.
         folds: cross-validate, holding out each of this many parts of the data in turn, with classes dealt
@@ -101,6 +102,9 @@ def fit_many(
     Notes:
         Settings that are real numbers share one compiled program. Sizes, architectures, and settings that
         your function branches on or tests the type of get one each.
+
+        **Members that go on** keep their weights, settings, seed and optimiser, and that one's state as in
+        `fit`. They still share compiled code. Pass the data and the other arguments again.
     """
     if "seed" in arguments:
         raise TypeError("fit_many takes seeds=[...], not seed")
@@ -110,7 +114,13 @@ def fit_many(
             raise TypeError(f"fit_many has no argument '{name}'. {suggest(name, defaults)}")
     sweep = {"net": net, "folds": folds, "bootstrap": bootstrap, "group_size": group_size}
     options = read_options(defaults | arguments | sweep)
-    jobs = _jobs(net, x, y, grid or {}, _checked_seeds(seeds), options)
+    if isinstance(net, Runs | list | tuple):
+        _check_continued(net, seeds, grid, "penalty" in arguments)
+        jobs = grids.continued_jobs(net, x, y, options)
+    else:
+        jobs = _new_jobs(net, x, y, grid or {}, _checked_seeds([0] if seeds is None else seeds), options)
+    repeats = defaultdict(itertools.count)
+    jobs = [replace(job, shared=jobs[0].shared, repeat=next(repeats[as_text(job.settings)])) for job in jobs]
     first, finished = jobs[0], {}
     keeps_best = bool(options.patience) and picks_weights(first.monitor, first.validates)
 
@@ -144,16 +154,29 @@ def _checked_seeds(seeds: Any) -> list[int]:
     return list(map(int, seeds))
 
 
-def _jobs(net: Any, x: Any, y: Any, grid: Mapping[str, Any], seeds: list[int], options: Options) -> list[Job]:
+def _check_continued(runs: Sequence[Any], seeds: Any, grid: Any, names_penalty: bool) -> None:
+    if not runs or not all(isinstance(run, Run) for run in runs):
+        raise TypeError(
+            "a list in place of the network must hold one or more runs to go on from. To compare networks, "
+            "give a dict of them by name"
+        )
+    if seeds is not None or grid is not None:
+        raise ValueError("members that go on keep their own seeds and settings, so leave out seeds and grid")
+    if not names_penalty and any("penalty" in run.setup for run in runs):
+        raise ValueError("these members were trained with a penalty. Pass it again, or pass penalty=None")
+
+
+def _new_jobs(
+    net: Any, x: Any, y: Any, grid: Mapping[str, Any], seeds: list[int], options: Options
+) -> list[Job]:
     """A job for each member, in the order of the results."""
     nets = net if isinstance(net, Mapping) else {None: net}
     makers = {name: grids.Maker(one, options.optimizer, options.penalty) for name, one in nets.items()}
     points, jobs = grids.points(grid, makers.values()), []
     for name, maker in makers.items():
         label = {} if name is None else {"net": name}
-        jobs += grids.jobs_of(maker, [label | point for point in points], x, y, seeds, options)
-    repeats = defaultdict(itertools.count)
-    return [replace(job, shared=jobs[0].shared, repeat=next(repeats[as_text(job.settings)])) for job in jobs]
+        jobs += grids.new_jobs(maker, [label | point for point in points], x, y, seeds, options)
+    return jobs
 
 
 def _groups(jobs: list[Job], options: Options) -> list[Group]:
@@ -185,12 +208,17 @@ def _groups(jobs: list[Job], options: Options) -> list[Group]:
         for start in range(0, len(family), plan.members):
             own = family[start : start + plan.members]
             groups.append(Group([jobs[place] for place in own], own, plan, checkpoint(next(new_names))))
+    if len(groups) > 1 and (source := jobs[0].data.source):
+        source.require_repeatable()  # each group reads it from its start
     return groups
 
 
 def _family(job: Job) -> Any:
     """What jobs must have in common to share a compiled call. Folds may differ by a row."""
-    return id(job.data), *(None if rows is None else len(rows) for rows in (job.rows, job.held_rows))
+    counts = [None if rows is None else len(rows) for rows in (job.rows, job.held_rows)]
+    # Members that go on may stand at different batches of a pass, and its last may be padded.
+    place_in_pass = job.batches_before and job.batches_before % job.batches_per_pass
+    return id(job.data), *counts, place_in_pass
 
 
 def _usable_threads() -> int:

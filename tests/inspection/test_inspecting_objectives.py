@@ -64,7 +64,7 @@ def test_a_trace_includes_the_losses_that_layers_raise():
     assert_traces_as_autodiff(vae(), X, X, MSE, sample_weight=np.arange(24.0))
 
 
-def test_a_raised_loss_alone_reaches_into_a_branch_that_leads_nowhere():
+def test_an_auxiliary_loss_alone_reaches_into_a_branch_that_leads_nowhere():
     side = jn.Sequential(code=jn.Dense(2), small=jn.Function(small))
     model = initial(jn.Graph([jn.Node("side", side, "x"), jn.Node("out", jn.Dense(1), "x")]), X)
     seen = assert_traces_as_autodiff(model, X)
@@ -118,7 +118,7 @@ def test_a_unit_that_draws_is_exported_with_its_key(tmp_path):
         jn.export_onnx(tmp_path / "model", model, X[:, :3])
 
 
-def test_a_raised_loss_that_is_not_finite_is_named():
+def test_an_auxiliary_loss_that_is_not_finite_is_named():
     def logarithm(x, add_loss):
         add_loss("logarithm", jnp.log(x))
         return x

@@ -114,7 +114,7 @@ WEIGHTS = np.arange(30) % 4 * (np.arange(30) >= 8)
 
 @pytest.mark.parametrize("options", [{}, {"backprop": "autodiff", "accumulate": 3}, {"loss": None}])
 @pytest.mark.slow
-def test_a_raised_loss_counts_rows_by_their_weights(options):
+def test_an_auxiliary_loss_counts_rows_by_their_weights(options):
     """The first batch has no weight at all, and the last is filled."""
     model, options = initial(SIZED, X), {"loss": CE} | options
 
@@ -146,7 +146,7 @@ def test_a_weight_in_an_auxiliary_loss_is_like_repeating_the_row():
     assert_same_run(weighted, jn.fit(model, X[rows], Y[rows], **options), 1e-5)
 
 
-def test_a_row_weighs_in_a_raised_loss_as_its_real_positions_and_its_outputs_do():
+def test_a_row_weighs_in_an_auxiliary_loss_as_its_real_positions_and_its_outputs_do():
     x, mask = X.reshape(6, 5, 4), np.arange(5) < np.arange(6)[:, None] % 5 + 1
     weights = np.where(mask, np.arange(5) * np.arange(6)[:, None], 1000)
     scores = jn.evaluate(initial(jn.Function(sized), x), x, x, loss=MSE, mask=mask, sample_weight=weights)
@@ -161,7 +161,7 @@ def test_a_row_weighs_in_a_raised_loss_as_its_real_positions_and_its_outputs_do(
         assert_close(scores["size"], sizes[counted].mean())
 
 
-def test_a_raised_loss_leaves_padding_out_and_may_be_the_only_one():
+def test_an_auxiliary_loss_leaves_padding_out_and_may_be_the_only_one():
     x, mask = X.reshape(6, 5, 4), np.arange(5) < np.arange(6)[:, None] % 5 + 1
     expected = np.mean([(row[real] ** 2).mean() for row, real in zip(x, mask, strict=True)])
     assert_close(jn.evaluate(initial(Sparse(), x), x, mask=mask), {"loss": expected / 2, "size": expected})

@@ -223,6 +223,53 @@ def test_a_continued_run_is_an_unbroken_one(form, tmp_path):
     assert_close(fit(first, data, 2, 4, checkpoint=tmp_path / "continued").model.params, model.params)
 
 
+def norms(step):
+    return {name: optax.tree.norm(getattr(step, name)) for name in ("params", "grads", "updates")}
+
+
+@pytest.mark.parametrize(
+    ("form", "unit", "steps", "options"),
+    [
+        ("arrays", "dropout", 2, {}),
+        pytest.param("arrays", "centred", 4, {}, marks=pytest.mark.slow),
+        pytest.param("arrays", "dropout", 7, {"accumulate": 2}, marks=pytest.mark.slow),
+        pytest.param("list", "centred", 2, {"backprop": "autodiff"}, marks=pytest.mark.slow),
+        pytest.param("function", "dropout", 5, {"devices": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_epochs_of_so_many_steps_and_what_each_step_logs(form, unit, steps, options, tmp_path):
+    """A pass has three batches, of which the last is short. The run is stopped in mid-pass, and resumed."""
+    rng, net, by_step = np.random.default_rng(5), around(UNITS[unit].code), {}
+    data, held = in_form(form, draw_data(rng, 11, False, True), 4), draw_data(rng, 7, False, True)
+    both = {"steps_per_epoch": steps, "track": norms, "validation": held}
+    expected = plain(net, data, 3, 4, step_history=by_step, **both)
+    options |= both | {"checkpoint": tmp_path}
+    assert fit(net, data, 3, 4, callbacks=[jn.Every(lambda run: True, steps=5)], **options).steps == 5
+    assert_as_the_oracle(run := fit(net, data, 3, 4, **options), expected)
+    assert_close(run.step_history, by_step | {"step": np.arange(1, 3 * steps + 1)}, 2e-5)
+    assert run.epoch_ends.tolist() == [steps, 2 * steps, 3 * steps]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", ["replicas", "stack", "continued"])
+def test_steps_per_epoch_and_track_on_the_other_paths(path, monkeypatch):
+    net, by_step = around(jn.Tanh()), {}
+    data, both = draw_data(np.random.default_rng(6), 19, False, False), {"steps_per_epoch": 2, "track": norms}
+    expected = plain(net, data, 4, 8, step_history=by_step, **both)[0]
+    if path == "replicas":
+        counts = force_replicas(monkeypatch, 2)
+        run = fit(net, data, 4, 8, **both)
+        assert set(counts) == {2}
+    elif path == "stack":
+        options = both | {"loss": MSE, "optimizer": MOMENTUM, "epochs": 4, "batch_size": 8}
+        run = jn.fit_many(net, data.x, data.y, seeds=[1, 3], group_size=2, **options)[1]
+    else:
+        run = fit(fit(net, data, 1, 8, **both), data, 3, 8, **both)
+    assert_close(run.model.params, expected.params, 2e-5)
+    for name, values in by_step.items():
+        assert_close(run.step_history[name], values[-run.steps :], 2e-5)
+
+
 RULES = {"clipped": clipped_dense(3), "sparse": Sparse(), "unit gradient": UnitGradient()}
 
 

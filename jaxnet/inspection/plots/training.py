@@ -1,6 +1,7 @@
 """Pictures of runs."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 import numpy as np
 
@@ -11,12 +12,19 @@ from jaxnet.training.run import Run
 from jaxnet.training.runs import Runs
 
 
-def curves(runs: Run | Iterable[Run], metric: str = "loss", *, ax: Axes | None = None) -> Axes:
-    """Learning curves: a loss or metric by epoch, solid for training and dashed for validation.
+def curves(
+    runs: Run | Iterable[Run],
+    metric: str = "loss",
+    *,
+    by: Literal["epoch", "step"] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Learning curves: a loss or metric by epoch or by step, solid for training and dashed for validation.
 
     Args:
         runs: a `Run`, whose best epoch is then marked, or several, such as those of `fit_many`.
-        metric: a name in the history, without `val_`.
+        metric: a name in `history`, without `val_`, or in `step_history`.
+        by: which of those two to draw. By default it is `"epoch"`, unless only the steps have values.
         ax: the axes to draw on. By default, those of a new figure.
 
     Returns:
@@ -32,20 +40,37 @@ def curves(runs: Run | Iterable[Run], metric: str = "loss", *, ax: Axes | None =
         [8.0, 2.0, 0.5]
     """
     runs = [runs] if isinstance(runs, Run) else list(runs)
-    _require(metric, runs[0].history)
+    first = runs[0]
+    if by not in (None, "epoch", "step"):
+        raise ValueError(f'by must be "epoch" or "step", got {by!r}')
+    if by is None:
+        _require(metric, first.history | first.step_history)
+        only_steps = metric in first.step_history and not len(first.history.get(metric, ()))
+        by = "step" if only_steps else "epoch"
+    _require(metric, first.history if by == "epoch" else first.step_history)
     ax, alpha = axes(ax), 1 if len(runs) == 1 else 0.4
     for run in runs:
-        for index, (label, name) in enumerate({"training": metric, "validation": f"val_{metric}"}.items()):
-            if name in run.history:
-                style = ("-", "--")[index] + ("o" if run.epochs == 1 else "")
-                label = label if run is runs[0] else None
-                ax.plot(run.history[name], style, color=colour(index), alpha=alpha, label=label)
-    if len(runs) == 1 and (best := runs[0].best_epoch) is not None:
+        for index, (label, (places, values)) in enumerate(_lines(run, metric, by).items()):
+            style = ("-", "--")[index] + ("o" if len(values) == 1 else "")
+            label = label if run is first else None
+            ax.plot(places, values, style, color=colour(index), alpha=alpha, label=label)
+    if by == "epoch" and len(runs) == 1 and (best := first.best_epoch) is not None:
         ax.axvline(best, color="0.4", linestyle=":", label=f"best epoch ({best})")
-    ax.set(xlabel="epoch", ylabel=plain(metric))
+    ax.set(xlabel=by, ylabel=plain(metric))
     whole_ticks(ax, "x")
     ax.legend()
     return ax
+
+
+def _lines(run: Run, metric: str, by: str) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """The places and values of a run's training curve, and of its validation curve if it has one."""
+    epochs = np.arange(run.epochs) if by == "epoch" else run.epoch_ends
+    own, lines = run.history if by == "epoch" else run.step_history, {}
+    if metric in own:
+        lines["training"] = epochs if by == "epoch" else own["step"], own[metric]
+    if f"val_{metric}" in run.history:
+        lines["validation"] = epochs, run.history[f"val_{metric}"]
+    return lines
 
 
 def sweep(
