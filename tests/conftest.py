@@ -10,6 +10,9 @@ jax.config.update("jax_num_cpu_devices", 3)
 # Accelerators multiply with fewer digits by default. test_device.py tests at that default.
 jax.config.update("jax_default_matmul_precision", "highest")
 os.environ["MPLBACKEND"] = "agg"
+# The hub's client overflows on a timeout of more than 24 days, which is how some set-ups say "for ever".
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > 86_400:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs would ignore Ctrl-C
 
 settings.register_profile(

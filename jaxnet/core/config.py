@@ -107,7 +107,7 @@ def static_key(value: Any, rough: bool = False, depth: int = 400) -> Hashable | 
         items = value
     elif (names := _compiled_fields(kind)) is not None:
         items = [getattr(value, name) for name in names]
-    elif isinstance(value, FunctionType) and value.__globals__.get("__name__", "").startswith("optax."):
+    elif is_from_optax(value):
         kind = value.__module__, value.__qualname__, value.__code__.co_firstlineno
         items = [*closed_over(value).values(), value.__defaults__, [*(value.__kwdefaults__ or {}).items()]]
     elif not rough:
@@ -122,6 +122,11 @@ def static_key(value: Any, rough: bool = False, depth: int = 400) -> Hashable | 
             return None
         found.append(key)
     return tuple(found)
+
+
+def is_from_optax(value: Any) -> bool:
+    """Whether it is one of optax's functions. Its `__module__` could have been copied to a user's wrapper."""
+    return isinstance(value, FunctionType) and value.__globals__.get("__name__", "").startswith("optax.")
 
 
 def closed_over(function: FunctionType) -> dict[str, Any]:

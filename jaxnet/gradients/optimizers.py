@@ -1,18 +1,14 @@
 """Giving each of optax's optimisers what it needs, and reading its state."""
 
-import re
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from optax import contrib
 
 from jaxnet.core.arrays import is_key
-from jaxnet.core.config import closed_over
 from jaxnet.core.layer import Params
 from jaxnet.core.paths import Tree
 
@@ -102,39 +98,3 @@ def skips_bad_batches(state: optax.OptState) -> bool:
     """Whether the optimiser was chosen to go on after a gradient that is not finite."""
     skipping = any(jax.tree.leaves(own.skip_state) for own in _states(state, optax.MultiStepsState))
     return skipping or bool(_states(state, optax.ApplyIfFiniteState | optax.ZeroNansState))
-
-
-def describe(optimizer: optax.GradientTransformation) -> str:
-    """An optimiser's parts and their settings, for people to read. Nothing is decided by this text.
-
-    optax keeps no record of how an optimiser was made, so the settings are those that its parts close over.
-    """
-    return _described(optimizer, depth=12)
-
-
-def _described(value: Any, depth: int) -> str:
-    if not depth:
-        return "..."
-    if isinstance(value, optax.GradientTransformation):
-        return _described(value.update, depth)
-    if isinstance(value, tuple | list):
-        return ", ".join(_described(item, depth - 1) for item in value)
-    if isinstance(value, dict):
-        shown = {name: item for name, item in value.items() if item is not None and item is not False}
-        return ", ".join(f"{name}={_described(item, depth - 1)}" for name, item in shown.items())
-    if isinstance(value, FunctionType) and value.__globals__.get("__name__", "").startswith("optax."):
-        return _described_part(value, depth)
-    if isinstance(value, jax.Array | np.ndarray) and value.ndim:
-        return f"an array of shape {value.shape}"
-    return getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", str(value))
-
-
-def _described_part(function: FunctionType, depth: int) -> str:
-    name, settings = function.__code__.co_qualname.partition(".")[0], closed_over(function)
-    if name in ("chain", "with_extra_args_support", "scale_by_schedule"):  # these only pass their parts on
-        return _described([*settings.values()], depth - 1)
-    if name == "scale" and isinstance(size := settings.get("step_size"), int | float) and size <= 0:
-        name, settings = "scale_by_learning_rate", {"learning_rate": -size}
-    elif name == "scale_by_learning_rate":
-        settings = {"learning_rate": settings.get("learning_rate")}
-    return f"{name}({_described(settings, depth - 1)})"

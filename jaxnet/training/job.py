@@ -14,7 +14,7 @@ from jaxnet.core.arrays import as_jax, spec, with_rows
 from jaxnet.core.config import parts, static_key
 from jaxnet.core.layer import Layer, Params, Weights
 from jaxnet.core.reuse import Trained, trained_parts
-from jaxnet.gradients import optimizers
+from jaxnet.gradients.description import describe
 from jaxnet.gradients.freezing import frozen_paths, learned_statistics, with_fixed_statistics
 from jaxnet.gradients.objective import Batch, is_ragged, make_objective
 from jaxnet.gradients.terms import read_terms
@@ -308,7 +308,7 @@ def _setup(job: Job) -> dict[str, Any]:
     elif isinstance(step.optimizer, Recipe):
         optimizer = str(step.optimizer)
     else:
-        optimizer = optimizers.describe(step.optimizer)
+        optimizer = describe(step.optimizer)
     loss = "none given" if options.loss is None else as_text(options.loss)
     found = {"optimizer": optimizer, "loss": loss, "batch_size": job.batch_size}
     given = {name: getattr(options, name) for name in _SHOWN_IF_GIVEN}

@@ -186,9 +186,11 @@ def test_a_released_checkpoint_logs_the_steps_from_where_it_resumes(tmp_path):
             ["cosine", "0.02", "77", "0.3"],
         ),
         (optax.chain(optax.clip_by_global_norm(1.5), optax.sgd(0.1, 0.8)), ["max_norm=1.5", "0.8", "=0.1"]),
+        (optax.inject_hyperparams(optax.adam)(0.007), ["adam", "learning_rate=0.007"]),
+        (optax.MultiSteps(optax.sgd(0.3), 17), ["every_k_schedule=17", "learning_rate=0.3"]),
         (jn.Recipe(0.02), ["Recipe(learning_rate=0.02, weight_decay=0.05"]),
     ],
-    ids=["adam", "scheduled", "clipped", "recipe"],
+    ids=["adam", "scheduled", "clipped", "injected", "accumulating", "recipe"],
 )
 @slow
 def test_a_run_tells_how_it_was_trained(optimizer, parts, tmp_path):
