@@ -32,17 +32,20 @@ class Outcome(NamedTuple):
     axis: int | None
 
 
+def plain_trace(function: Callable[..., Tree], *args: Tree) -> tuple[Any, Tree]:
+    """A trace in which layers take their plain form."""
+    with following.set(True):
+        return traces.trace(function, *args)
+
+
 def follow(
     function: Callable[..., Tree], arguments: Callable[[int], Sequence[Tree]], sizes: tuple[int, int]
 ) -> Tree | None:
     """An `Outcome` for each output of `function(*arguments(size))`, or None if it fails for either size."""
-    token = following.set(True)
     try:
-        (a, shapes), (b, other) = (traces.trace(function, *arguments(size)) for size in sizes)
+        (a, shapes), (b, other) = (plain_trace(function, *arguments(size)) for size in sizes)
     except Exception:  # the user's code may refuse a size in any way that it likes
         return None
-    finally:
-        following.reset(token)
     if jax.tree.structure(shapes) != jax.tree.structure(other):
         return None
     reader = _Reader(sizes)

@@ -335,14 +335,19 @@ def _run_around_padding(layer: Layer, params: Params, state: State, x: Tree, ctx
 
     fixed, real = (params, state, ctx.at("", None)), padding.common(ctx.mask)
     reach, kept = padding.positions(forward, fixed, x, ctx.mask)
-    may_reorder = not (layer.has_backward or _moves(layer))  # either would not know of the new order
-    if padding.reads_last(forward, fixed, x, ctx.mask):
+    reads_mask = padding.reads_last(forward, fixed, x, ctx.mask)
+    needs_order = layer.has_backward or _moves(layer)  # either would not know of a new order
+    may_reorder = real is not None and real.ndim == 2 and not needs_order
+    if reach == Reach.ALL and may_reorder and not reads_mask:
+        causal = padding.causal(forward, fixed, x, ctx.mask, layer)
+        reach, kept = (reach, kept) if causal is None else (Reach.EARLIER, causal)
+    if reads_mask:
         # It reads the mask, and so answers for padding itself.
         y, state, cache = layer.forward(params, state, x, ctx)
     elif not reach & ~Reach.REDRAWN:
         # It treats each position alone, so padding needs only values that cannot turn into NaN.
         y, state, cache = layer.forward(params, state, padding.with_stand_ins(x, ctx.mask), ctx)
-    elif reach != Reach.ALL and real is not None and real.ndim == 2 and may_reorder:
+    elif reach != Reach.ALL and real is not None and may_reorder:
         # It depends on a position's index or on earlier positions, so padding must come last.
         moved = padding.real_first(padding.with_stand_ins(x, ctx.mask), real)
         y, state, cache = layer.forward(params, state, moved, ctx.at("", padding.real_first(ctx.mask, real)))

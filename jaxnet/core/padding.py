@@ -1,5 +1,6 @@
 """Keeping padding out of units and losses that know nothing of it."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import Literal
 from jaxtyping import Array, Bool
 
-from jaxnet.core import axes, traces
+from jaxnet.core import axes, causality, traces
 from jaxnet.core.arrays import is_float, leading, masked, spec
 from jaxnet.core.operations import Reach, is_elementwise
 from jaxnet.core.paths import Tree
@@ -71,11 +72,22 @@ def positions(function: Callable[[Tree, Tree, Tree], Tree], fixed: Tree, x: Tree
         here = structure.unflatten(o.axis == axis for o in outcomes)
         reach |= Reach.ALL if kept not in (None, here) else Reach.OWN
         kept = here if kept is None else jax.tree.map(min, kept, here)
-    # Where rows affect each other, one row's padding reaches another's real positions.
-    across = _along(0, function, fixed, x, mask, [shape[:1] for shape in shapes])
-    if across is None or any(Reach.EARLIER in outcome.reach for outcome in axes.outcomes(across)):
-        return Positions(Reach.ALL, kept)
-    return Positions(reach, kept)
+    return Positions(Reach.ALL if _mixes_rows(function, fixed, x, mask) else reach, kept)
+
+
+def causal(function: Callable[..., Tree], fixed: Tree, x: Tree, mask: Tree, owner: object) -> Tree | None:
+    """A slower look at a function of sequences that seems to mix positions. Gives `kept` if it is causal."""
+    if _mixes_rows(function, fixed, x, mask):
+        return None
+    shape = jax.tree.leaves(mask)[0].shape
+    arguments = functools.partial(_resized, 1, fixed, x, mask, [shape])
+    return causality.prove(function, arguments, shape[1], owner)
+
+
+def _mixes_rows(function: Any, fixed: Tree, x: Tree, mask: Tree) -> bool:
+    """Where rows affect each other, one row's padding reaches another's real positions."""
+    across = _along(0, function, fixed, x, mask, [m.shape[:1] for m in jax.tree.leaves(mask)])
+    return across is None or any(Reach.EARLIER in outcome.reach for outcome in axes.outcomes(across))
 
 
 def _at_one_length(function: Any, fixed: Tree, x: Tree, mask: Tree) -> Positions:
@@ -94,23 +106,28 @@ def _at_one_length(function: Any, fixed: Tree, x: Tree, mask: Tree) -> Positions
 def _along(axis: int, function: Any, fixed: Tree, x: Tree, mask: Tree, alike: list[tuple[int, ...]]) -> Tree:
     """Follow one axis of the padded inputs, and of any other input whose shape starts as one in `alike`."""
     length = min(m.shape[axis] for m in jax.tree.leaves(mask) if m.ndim > axis) if axis else 0
-
-    def arguments(size: int) -> tuple[Tree, Tree, Tree]:
-        def resized(array: Any, resizes: bool) -> jax.ShapeDtypeStruct:
-            shape = [n if isinstance(n, int) else 2 for n in array.shape]  # an export's rows are a symbol
-            if resizes:
-                shape[axis] = size
-            return jax.ShapeDtypeStruct(tuple(shape), array.dtype)
-
-        def of(array: Any) -> jax.ShapeDtypeStruct:
-            return resized(array, any(len(s) > axis and array.shape[: len(s)] == s for s in alike))
-
-        sized = map_masked(lambda array, m: resized(array, m.ndim > axis), spec(x), mask)
-        masks = jax.tree.map(lambda m: resized(m, m.ndim > axis), mask)
-        return spec(fixed), jax.tree.map(of, sized), masks
-
+    arguments = functools.partial(_resized, axis, fixed, x, mask, alike)
     # Trace at shorter lengths than the real one, since a table of positions may allow no longer ones.
     return axes.follow(function, arguments, (length - 1, length - 2) if length > 3 else (2, 3))
+
+
+def _resized(
+    axis: int, fixed: Tree, x: Tree, mask: Tree, alike: list[tuple[int, ...]], size: int
+) -> tuple[Tree, Tree, Tree]:
+    """The shapes of a function's arguments, with another size for the axis that is followed."""
+
+    def resized(array: Any, resizes: bool) -> jax.ShapeDtypeStruct:
+        shape = [n if isinstance(n, int) else 2 for n in array.shape]  # an export's rows are a symbol
+        if resizes:
+            shape[axis] = size
+        return jax.ShapeDtypeStruct(tuple(shape), array.dtype)
+
+    def of(array: Any) -> jax.ShapeDtypeStruct:
+        return resized(array, any(len(s) > axis and array.shape[: len(s)] == s for s in alike))
+
+    sized = map_masked(lambda array, m: resized(array, m.ndim > axis), spec(x), mask)
+    masks = jax.tree.map(lambda m: resized(m, m.ndim > axis), mask)
+    return spec(fixed), jax.tree.map(of, sized), masks
 
 
 def with_stand_ins(x: Tree, mask: Tree) -> Tree:
