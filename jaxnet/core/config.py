@@ -7,7 +7,7 @@ import inspect
 from annotationlib import Format
 from collections.abc import Callable, Hashable, Iterator
 from types import CellType, FunctionType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 import jax
 import numpy as np
@@ -124,7 +124,7 @@ def static_key(value: Any, rough: bool = False, depth: int = 400) -> Hashable | 
     return tuple(found)
 
 
-def is_from_optax(value: Any) -> bool:
+def is_from_optax(value: Any) -> TypeGuard[FunctionType]:
     """Whether it is one of optax's functions. Its `__module__` could have been copied to a user's wrapper."""
     return isinstance(value, FunctionType) and value.__globals__.get("__name__", "").startswith("optax.")
 

@@ -96,7 +96,7 @@ def _runs(file: Archive, ledger: dict[str, Any], identity: dict[str, Any]) -> li
             averaged_steps=np.asarray(total_steps, float) if own["average"] else None,
             draw_seed=seeds[member],
             total_steps=total_steps,
-            total_epochs=epochs,
+            total_passes=epochs,
             epoch_ends=ledger["ends"][:epochs],
             setup={name: identity[name] for name in ("loss", "batch_size")},
             ended=ending is not None,

@@ -29,7 +29,7 @@ class SavedRun:
         recipe: the fields of its `Recipe`, if it is known to have used one.
         optimizer: the arrays of its optimiser's state, in the order of `jax.tree.leaves`.
         training: the weights that the optimiser works on, where those are others than the model's.
-        total_steps, total_epochs: counting the runs that it went on from.
+        total_steps, total_passes: counting the runs that it went on from.
         ended: in a checkpoint, whether it has stopped for good while its group may go on.
         kept: in a checkpoint, the weights that it will return, if not the latest.
         scaling, mean_weights: in a checkpoint, the data's units and mean sample weights, as first measured.
@@ -52,7 +52,7 @@ class SavedRun:
     averaged_steps: Any
     draw_seed: int
     total_steps: int
-    total_epochs: int
+    total_passes: int
     epoch_ends: np.ndarray
     step_history: dict[str, np.ndarray] = field(default_factory=dict)
     setup: dict[str, Any] = field(default_factory=dict)
@@ -163,7 +163,7 @@ def check(runs: Sequence[SavedRun]) -> None:
     if not runs:
         raise ValueError("its list of runs is empty")
     for run in runs:
-        counts = run.steps, run.total_steps, run.total_epochs, run.draw_seed, run.best_epoch or 0
+        counts = run.steps, run.total_steps, run.total_passes, run.draw_seed, run.best_epoch or 0
         if not all(isinstance(count, int | np.integer) and count >= 0 for count in counts):
             raise ValueError("a run's steps, epochs and seed must be whole numbers")
         curves = [*run.history.values(), *run.step_history.values(), run.epoch_ends]

@@ -13,6 +13,7 @@ import optax
 
 import jaxnet
 from jaxnet.core import paths, traces, walk
+from jaxnet.core.config import changed
 from jaxnet.core.layer import Layer, Weights, unwrap
 from jaxnet.gradients import optimizers
 from jaxnet.gradients.objective import Batch, rows_of
@@ -103,6 +104,7 @@ class Checkpoint:
         if not self.exists:
             return jobs
         progress, saved = self._progress, self._progress.identity
+        jobs = [_with_its_start(job, run) for job, run in zip(jobs, self._runs, strict=True)]
         call = _describe_call(jobs)
         self._require_same(saved.call, call)
         if unchecked := [name for name in call if saved.call.get(name, "") is None]:
@@ -139,15 +141,15 @@ class Checkpoint:
         now = _fingerprints(job, batch)
         differing = [name for name in {**now, **saved.code} if now.get(name) != saved.code.get(name)]
         same_libraries, same_jaxnet = saved.libraries == _libraries(), saved.jaxnet == jaxnet.__version__
-        changed = [name for name in differing if same_libraries and (same_jaxnet or name == _OPTIMIZER)]
+        altered = [name for name in differing if same_libraries and (same_jaxnet or name == _OPTIMIZER)]
         if saved.metrics:
             values = _own_metrics(job, self._runs[0].weights)
-            changed += [name for name, old in saved.metrics.items() if not _close(old, values[name])]
-        if changed:
+            altered += [name for name, old in saved.metrics.items() if not _close(old, values[name])]
+        if altered:
             mend = "if a callback had changed it, first set it as it was"
             notes = {_OPTIMIZER: f"a schedule that spans `epochs` changes with it; {mend}"}
             raise self.refusal(
-                [f"{name} computes something else now ({notes.get(name, mend)})" for name in changed]
+                [f"{name} computes something else now ({notes.get(name, mend)})" for name in altered]
             )
         if saved.outcome.get(_OPTIMIZER) is not None:  # its numbers have been compared
             differing = [name for name in differing if name != _OPTIMIZER]
@@ -240,6 +242,13 @@ class Checkpoint:
                 f"another run has written '{self._path}', so this one stops. Give each its own folder"
             )
         return True
+
+
+def _with_its_start(job: Job, run: SavedRun) -> Job:
+    """A run that began with a fresh optimiser resumes as such, even if its start has a state to offer."""
+    if job.earlier and run.total_steps == run.steps:
+        return replace(job, start=changed(job.earlier, _state=None))
+    return job
 
 
 def _as_decided(job: Job, run: SavedRun, progress: Progress) -> Job:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -162,7 +162,15 @@ def _maker_of(run: Run, options: Options) -> Maker:
     """The functions that made a run's network and optimiser. One from a file has just their results."""
     if run._maker is None:
         return Maker(run.model, options.optimizer or own_optimizer(run), options.penalty)
-    return Maker(run._maker.net, options.optimizer or run._maker.optimizer, options.penalty)
+    maker = Maker(run._maker.net, options.optimizer or run._maker.optimizer, options.penalty)
+    taken = {name for part in maker.parts for name in _parameters(part)}
+    for name in _parameters(run._maker.optimizer or Recipe):
+        if name in run.settings and name not in taken:
+            raise ValueError(
+                f"the members differ in '{name}', which this optimizer does not take. Leave optimizer out, "
+                "so that each keeps its own, or give a function with an argument of that name"
+            )
+    return maker
 
 
 def _kind(run: Run, maker: Maker) -> Any:
@@ -170,20 +178,23 @@ def _kind(run: Run, maker: Maker) -> Any:
     net = run.model.net if isinstance(maker.net, Model | Run) else maker.net
     optimizer = maker.optimizer or (None if run.settings.keys() & _parameters(Recipe) else run._optimizer)
     code = [static_key(part) or id(part) for part in (net, optimizer)]
-    return code, sorted(run.settings), jax.tree.structure((run._state, run.model.params))
+    return code, sorted(run.settings), run.model.columns, jax.tree.structure((run._state, run.model.params))
 
 
 def _own_split(run: Run, splits: list[Split], options: Options) -> Split:
-    """A member of a cross-validation must not be validated on rows that it has been trained on."""
-    if not options.folds and ("fold" not in run.settings or not options.fraction):
+    """A member must not be validated on rows that it has been trained on."""
+    rows, held_rows = splits[0]
+    if rows is None or held_rows is None:
         return splits[0]
-    own = [] if run.validation_rows is None else run.validation_rows
-    for rows, held_rows in splits:
-        if held_rows is not None and np.array_equal(held_rows, own):
-            return rows, held_rows
+    trained, held = ([] if part is None else part for part in (run.rows, run.validation_rows))
+    if not options.folds and len(rows) + len(held_rows) != len(trained) + len(held):
+        return splits[0]  # this is other data, so its row numbers tell nothing
+    for split in splits:
+        if np.array_equal(cast(np.ndarray, split[1]), held):
+            return split
     raise ValueError(
         f"the member with {as_text(run.settings)} would be validated on rows that it has been trained on. "
-        "Pass the same data and the same folds= or validation= as before"
+        "Pass the same folds= or validation= as before, or validation=(x, y)"
     )
 
 

@@ -147,6 +147,11 @@ class History:
     def epochs_of(self, member: int) -> int:
         return int(np.searchsorted(self.ends, self.steps_of(member), "right"))
 
+    def is_at_its_best(self, member: int) -> bool:
+        """Whether the latest step ended the best epoch of a member that has not stopped."""
+        best = int(self.best_epochs[member])
+        return not self.stopped[member] and best < self.epochs and int(self.ends[best]) == self.step
+
     def add_steps(
         self,
         totals: Totals,

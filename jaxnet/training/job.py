@@ -39,6 +39,19 @@ Start = Layer | Model | Run | Step
 
 AnyStep = GradientStep | OwnStep
 
+SHOWN_IF_GIVEN = (
+    "steps_per_epoch",
+    "penalty",
+    "class_weight",
+    "freeze",
+    "trainable",
+    "augment",
+    "average",
+    "precision",
+    "bootstrap",
+)
+"""The options that a run's `setup` shows, beside its optimiser, loss and batch size."""
+
 
 @dataclass(frozen=True, eq=False)
 class Job:
@@ -105,7 +118,13 @@ class Job:
             return 0
         if self.options.steps_per_epoch:
             return self.earlier._total_steps
-        return self.earlier._total_epochs * self.batches_per_pass
+        return self.earlier._total_passes * self.batches_per_pass
+
+    def passes_after(self, steps: int, epochs: int) -> int:
+        """Where a run that goes on from these steps and epochs begins its order of rows, in whole passes."""
+        if self.options.steps_per_epoch and not self.data.source:
+            return math.ceil((self.batches_before + steps) / self.batches_per_pass)
+        return epochs + (self.earlier._total_passes if self.earlier else 0)
 
     @property
     def epochs(self) -> int:
@@ -311,11 +330,8 @@ def _setup(job: Job) -> dict[str, Any]:
         optimizer = describe(step.optimizer)
     loss = "none given" if options.loss is None else as_text(options.loss)
     found = {"optimizer": optimizer, "loss": loss, "batch_size": job.batch_size}
-    given = {name: getattr(options, name) for name in _SHOWN_IF_GIVEN}
-    return found | {name: as_text(value) for name, value in given.items() if value is not None}
-
-
-_SHOWN_IF_GIVEN = "steps_per_epoch", "penalty", "class_weight", "augment", "average", "precision"
+    texts = {name: as_text(getattr(options, name)) for name in SHOWN_IF_GIVEN}
+    return found | {name: text for name, text in texts.items() if text not in ("None", "False", "[]")}
 
 
 def constants_of(job: Job, draw_seed: int, scaling: Scaling) -> Constants:

@@ -325,6 +325,7 @@ class TrainingLoop:
     def runs(self) -> list[Run]:
         runs = []
         for member, kept in enumerate(self._history.kept):
+            kept = None if self._history.is_at_its_best(member) else kept
             weights = kept or self._compiled.weights(self._state, member)
             if self._plan.members == 1 and all(isinstance(a, np.ndarray) for a in jax.tree.leaves(weights)):
                 weights = self._devices.for_user(self._devices.place(weights, weights=True))
@@ -357,7 +358,7 @@ class TrainingLoop:
             _state=self._devices.unstack(self._state, member, self._plan.members) if with_state else None,
             _draw_seed=int(job.constants.seed),
             _total_steps=steps + (job.earlier._total_steps if job.earlier else 0),
-            _total_epochs=epochs + (job.earlier._total_epochs if job.earlier else 0),
+            _total_passes=job.passes_after(steps, epochs),
         )
 
 

@@ -78,7 +78,7 @@ class Run:
     _state: TrainState | None = field(default=None, init=False)
     _draw_seed: int = field(default=0, init=False)
     _total_steps: int = field(default=0, init=False)
-    _total_epochs: int = field(default=0, init=False)
+    _total_passes: int = field(default=0, init=False)
 
     @property
     def epochs(self) -> int:
@@ -244,7 +244,7 @@ def load_run(
             _state=saved_state(saved) if latest else None,
             _draw_seed=saved.draw_seed,
             _total_steps=saved.total_steps,
-            _total_epochs=saved.total_epochs,
+            _total_passes=saved.total_passes,
         )
 
 
@@ -267,7 +267,7 @@ def as_saved(run: Run) -> SavedRun:
         averaged_steps=state and state.averaged_steps,
         draw_seed=run._draw_seed,
         total_steps=run._total_steps,
-        total_epochs=run._total_epochs,
+        total_passes=run._total_passes,
         step_history=run.step_history,
         epoch_ends=run.epoch_ends,
         setup=run.setup,

@@ -174,7 +174,9 @@ class GradientStep(Config):
         logged = tracked(self.track, Update(state.params, grads, updates))
         if isinstance(self.optimizer, Recipe):
             before = constants.steps_before.astype(jnp.int32)
-            logged = {"learning_rate": self.optimizer.rate(number, constants.schedule_steps, before)} | logged
+            if "learning_rate" in logged:
+                raise ValueError("track gives 'learning_rate', which step_history uses already. Rename it")
+            logged["learning_rate"] = self.optimizer.rate(number, constants.schedule_steps, before)
         return new, totals | {TRACKED + name: value for name, value in logged.items()}
 
     def _updated(

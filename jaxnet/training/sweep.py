@@ -25,7 +25,7 @@ from jaxnet.training import grids
 from jaxnet.training.checkpoint import Checkpoint
 from jaxnet.training.fit import fit
 from jaxnet.training.history import picks_weights
-from jaxnet.training.job import Job
+from jaxnet.training.job import SHOWN_IF_GIVEN, Job
 from jaxnet.training.loop import TrainingLoop, supervised
 from jaxnet.training.options import Options, read_options, require_seed
 from jaxnet.training.plan import Plan, make_plan
@@ -56,7 +56,7 @@ def fit_many(
     seeds: Iterable[int] | None = None,
     grid: Mapping[str, Iterable[Any]] | None = None,
     folds: int | Iterable[Any] | None = None,
-    bootstrap: bool = False,
+    bootstrap: bool | None = None,
     group_size: int | None = None,
     **arguments: Any,
 ) -> Runs:
@@ -112,10 +112,10 @@ def fit_many(
     for name in arguments:
         if name not in defaults:
             raise TypeError(f"fit_many has no argument '{name}'. {suggest(name, defaults)}")
-    sweep = {"net": net, "folds": folds, "bootstrap": bootstrap, "group_size": group_size}
+    sweep = {"net": net, "folds": folds, "bootstrap": bool(bootstrap), "group_size": group_size}
     options = read_options(defaults | arguments | sweep)
     if isinstance(net, Runs | list | tuple):
-        _check_continued(net, seeds, grid, "penalty" in arguments)
+        _check_continued(net, seeds, grid, {*arguments} if bootstrap is None else {*arguments, "bootstrap"})
         jobs = grids.continued_jobs(net, x, y, options)
     else:
         jobs = _new_jobs(net, x, y, grid or {}, _checked_seeds([0] if seeds is None else seeds), options)
@@ -154,7 +154,7 @@ def _checked_seeds(seeds: Any) -> list[int]:
     return list(map(int, seeds))
 
 
-def _check_continued(runs: Sequence[Any], seeds: Any, grid: Any, names_penalty: bool) -> None:
+def _check_continued(runs: Sequence[Any], seeds: Any, grid: Any, given: set[str]) -> None:
     if not runs or not all(isinstance(run, Run) for run in runs):
         raise TypeError(
             "a list in place of the network must hold one or more runs to go on from. To compare networks, "
@@ -162,8 +162,12 @@ def _check_continued(runs: Sequence[Any], seeds: Any, grid: Any, names_penalty: 
         )
     if seeds is not None or grid is not None:
         raise ValueError("members that go on keep their own seeds and settings, so leave out seeds and grid")
-    if not names_penalty and any("penalty" in run.setup for run in runs):
-        raise ValueError("these members were trained with a penalty. Pass it again, or pass penalty=None")
+    for run in runs:
+        if forgotten := [name for name in SHOWN_IF_GIVEN if name in run.setup and name not in given]:
+            raise ValueError(
+                f"these members were trained with {forgotten[0]}={run.setup[forgotten[0]]:.80}. Pass that "
+                "again or, to go on without it, turn it off by name"
+            )
 
 
 def _new_jobs(

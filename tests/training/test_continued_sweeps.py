@@ -2,6 +2,7 @@
 
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from helpers import CE, assert_close, assert_same_run, blobs
 
@@ -81,9 +82,58 @@ def test_architectures_and_folds_go_on_with_their_own_rows():
             jn.fit_many(first, X, Y, **OPTIONS | other)
 
 
+@slow
+def test_each_member_reads_its_own_columns():
+    frame, options = pd.DataFrame(X, columns=[*"abcd"]), OPTIONS | {"optimizer": descent(0.1)}
+    first = [jn.fit(jn.Dense(3), frame[[*names]], Y, **options) for names in ("ab", "dc")]
+    for run, start in zip(jn.fit_many(first, frame, Y, **options), first, strict=True):
+        assert_same_run(run, jn.fit(start, frame, Y, **options), 1e-5)
+
+
+@slow
+def test_a_member_at_its_best_keeps_its_optimizers_state_under_patience(tmp_path):
+    options = OPTIONS | {"optimizer": optax.adam(0.01), "validation": 0.2, "patience": 5}
+    first = jn.fit_many(jn.Dense(3), X, Y, **options)
+    (run,), unbroken = (
+        jn.fit_many(first, X, Y, **options),
+        jn.fit(jn.Dense(3), X, Y, **options | {"epochs": 4}),
+    )
+    assert_close(run.model.params, unbroken.model.params)
+    # What began without that state, as all did in 0.2.0, resumes without it.
+    jn.fit(first[0].model, X, Y, checkpoint=tmp_path, **options | {"epochs": 1})
+    assert_same_run(
+        jn.fit(first[0], X, Y, checkpoint=tmp_path, **options), jn.fit(first[0].model, X, Y, **options)
+    )
+
+
+@slow
+def test_whole_passes_follow_epochs_of_steps():
+    options = OPTIONS | {"optimizer": descent(0.1)}
+    first = jn.fit(jn.Dense(3), X, Y, **options | {"epochs": 1, "steps_per_epoch": 12})
+    unbroken = jn.fit(jn.Dense(3), X, Y, **options | {"epochs": 5})
+    assert_close(jn.fit(first, X, Y, **options).model.params, unbroken.model.params)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("first", "then", "message"),
+    [
+        ({"validation": 0.2}, {"validation": 0.5}, "rows that it has been trained on"),
+        ({}, {"validation": 0.2}, "rows that it has been trained on"),
+        ({"bootstrap": True}, {}, "trained with bootstrap=True"),
+        ({"freeze": "b"}, {}, "trained with freeze=b"),
+        ({"grid": {"learning_rate": [0.1]}}, {"optimizer": jn.Recipe(0.5)}, "differ in 'learning_rate'"),
+    ],
+)
+def test_what_would_spoil_a_member_is_refused(first, then, message):
+    runs = jn.fit_many(jn.Dense(3), X, Y, **OPTIONS, **first)
+    with pytest.raises(ValueError, match=message):
+        jn.fit_many(runs, X, Y, **OPTIONS, **then)
+
+
 def test_nothing_of_a_member_is_dropped_silently():
     runs = jn.fit_many(jn.Dense(3), X, Y, penalty=jn.losses.L2, grid={"strength": [0.5]}, **OPTIONS)
-    with pytest.raises(ValueError, match="trained with a penalty"):
+    with pytest.raises(ValueError, match="trained with penalty=L2"):
         jn.fit_many(runs, X, Y, **OPTIONS)
     with pytest.raises(ValueError, match="leave out seeds and grid"):
         jn.fit_many(runs, X, Y, seeds=[1], **OPTIONS)

@@ -162,12 +162,13 @@ def test_track_names_nested_values_by_path_and_may_be_added_on_resuming(tmp_path
         (lambda step: optax.tree.norm(step.grads), "must return a dict"),
         (lambda step: {"b": step.grads["b"]}, r"'b' as float32\[3\]"),
         (lambda step: {"loss": 1.0}, "'loss', which step_history uses"),
+        (lambda step: {"learning_rate": 1.0}, "'learning_rate', which step_history uses"),
         (lambda step: {"n": np.random.random()}, "track computes something else each time"),
     ],
 )
 def test_bad_tracking_is_refused(track, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        jn.fit(NET, X, Y, optimizer=SGD, track=track, **BY_STEPS)
+        jn.fit(NET, X, Y, track=track, **BY_STEPS)
 
 
 @slow
