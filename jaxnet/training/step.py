@@ -171,7 +171,7 @@ class GradientStep(Config):
             self._built(constants), grads, state.optimizer, trainable, found.loss, loss_at
         )
         new, totals = self._updated(state, found, updates, optimizer)
-        logged = tracked(self.track, Update(state.params, grads, updates))
+        logged = {} if self.track is None else tracked(self.track, Update(state.params, grads, updates))
         if isinstance(self.optimizer, Recipe):
             before = constants.steps_before.astype(jnp.int32)
             if "learning_rate" in logged:
@@ -237,12 +237,10 @@ class GradientStep(Config):
         functions += self.objective.user_functions(state.params, state.state, batch, train=True)
         if not (isinstance(self.optimizer, Recipe) or is_library_code(self.optimizer)):
             functions.append(optimizer_function(self.optimizer, state.params))
-        if self.track is not None:
+        if (track := self.track) is not None:
             trainable = jax.eval_shape(self._trainable, state.params)
             shapes = Update(spec(state.params), trainable, trainable)
-            functions.append(
-                UserFunction("track", lambda u, _: Results(None, tracked(self.track, u)), shapes)
-            )
+            functions.append(UserFunction("track", lambda u, _: Results(None, tracked(track, u)), shapes))
         return functions
 
 
@@ -258,10 +256,8 @@ def _fitting(given: Tree, fresh: Tree) -> Tree:
     )
 
 
-def tracked(track: Track | None, update: Update) -> dict[str, Any]:
+def tracked(track: Track, update: Update) -> dict[str, Any]:
     """The numbers that the user's `track` gives, with those in nested dicts named by their paths."""
-    if track is None:
-        return {}
     if not isinstance(found := track(update), Mapping):
         raise TypeError('track must return a dict of numbers, such as {"norm": optax.tree.norm(step.grads)}')
     values = {name: jnp.asarray(value) for name, value in paths.flatten(dict(found)).items()}
