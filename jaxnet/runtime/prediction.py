@@ -29,6 +29,7 @@ class _CompiledBatch(NamedTuple):
     """Some rows and the compiled function for them. Without a span they are all the rows, as they are."""
 
     span: Span | None
+    rows: slice | np.ndarray  # those of the span, worked out once
     run: Callable[..., Tree]
     brief: bool
 
@@ -60,7 +61,7 @@ class CompiledForward:
         )
 
         def start(batch: _CompiledBatch) -> Any:
-            given = (x, mask) if batch.span is None else take((x, mask), batch.span.rows)
+            given = (x, mask) if batch.span is None else take((x, mask), batch.rows)
             arrays, structure = jax.tree.flatten(batch.run(params, state, *given, key))
             if batch.brief:
                 poll(arrays)
@@ -99,7 +100,7 @@ class CompiledForward:
             program = self._programs.get(brief, lambda: Program(_apply, self._simplified, brief))
             given = (x, mask) if everything else with_rows((x, mask), span.width)
             run = program.compiled_for(params, state, *given, key)
-            return _CompiledBatch(None if everything else span, run, brief)
+            return _CompiledBatch(None if everything else span, span.rows, run, brief)
 
         *ragged, rows = sorted({len(leaf) for leaf in jax.tree.leaves(x)})
         kind = shapes((x if ragged else with_rows(x, 1), with_rows(mask, 1), key)), modes()
