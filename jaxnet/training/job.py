@@ -325,7 +325,8 @@ def _setup(job: Job) -> dict[str, Any]:
     if not isinstance(step, GradientStep):
         optimizer = as_text(step.step)
     elif isinstance(step.optimizer, Recipe):
-        optimizer = str(step.optimizer)
+        settings = (f"{name}={value}" for name, value in vars(step.optimizer).items() if value is not False)
+        optimizer = f"Recipe({', '.join(settings)})"
     else:
         optimizer = describe(step.optimizer)
     loss = "none given" if options.loss is None else as_text(options.loss)
