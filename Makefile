@@ -7,11 +7,14 @@ BIN = $(VENV)/bin
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
 
+# These tests mostly wait for XLA to compile, which takes a quarter less time without LLVM's optimiser.
+QUICK_COMPILE = XLA_FLAGS="--xla_backend_optimization_level=0 $(XLA_FLAGS)" JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0
+
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --ignore tests/extended -m "not slow"
+	$(QUICK_COMPILE) $(BIN)/python -m pytest -n auto --maxprocesses 4 --ignore tests/extended -m "not slow"
 
 test-slow: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --ignore tests/extended -m slow
+	$(QUICK_COMPILE) $(BIN)/python -m pytest -n auto --maxprocesses 4 --ignore tests/extended -m slow
 
 # Needs PyTorch, downloads and a few minutes: see docs/contributing.md.
 test-extended: $(VENV)/.extended

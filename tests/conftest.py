@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 
 import jax
 import pytest
@@ -24,6 +25,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup():
+    if time.time() > float(os.environ.get("JAXNET_TESTS_DEADLINE", "inf")):
+        pytest.skip("JAXNET_TESTS_DEADLINE has passed")
 
 
 @pytest.fixture

@@ -42,6 +42,7 @@ FORMULAS = {
 
 
 @pytest.mark.parametrize("formula", FORMULAS.values(), ids=FORMULAS)
+@pytest.mark.slow
 def test_operators_are_numpys_also_beside_padding(formula):
     net, (a, b) = jn.graph(formula), (X, np.float32(normal(3, 5, 4, seed=1)))
     assert_close(output(net, (a, b)), formula(a, b), 1e-4)

@@ -54,6 +54,7 @@ def spread(v):
         lambda v: v + jax.lax.broadcasted_iota(np.float32, v.shape, 1).reshape(3, -1).T,
     ],
 )
+@pytest.mark.slow
 def test_what_changes_with_the_batch_counts_as_mixing(function):
     assert not is_the_same_in_parts(function)
     assert reach(function) == Reach.ALL

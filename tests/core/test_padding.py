@@ -20,6 +20,7 @@ both_paths = pytest.mark.parametrize("path", ["manual", "autodiff"])
 @pytest.mark.parametrize(
     "last", [[jn.Function(lambda v: v[..., 0])], [jn.Flatten()], [jn.Flatten(), jn.ReLU()]]
 )
+@pytest.mark.slow
 def test_one_output_for_each_position_keeps_its_mask(last, path):
     net = jn.Sequential(jn.Dense(1), *last)
     model = jn.Model(net, {"dense_0": {"w": jnp.zeros((1, 1)), "b": jnp.ones(1)}}, {})

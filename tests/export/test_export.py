@@ -44,6 +44,7 @@ def in_onnxruntime(path, x, mask=None):
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.slow
 def test_onnxruntime_gives_the_same_outputs(case, tmp_path):
     model = trained(case)
     jn.export_onnx(tmp_path / "model", model, case.x, mask=case.mask)
@@ -64,6 +65,7 @@ TYPED = {
 
 @pytest.mark.parametrize("name", TYPED)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 2e-2), ("float16", 3e-3), ("float64", 1e-6)])
+@pytest.mark.slow
 def test_weights_of_any_float_type_run_or_are_refused(name, dtype, tolerance, tmp_path):
     with jax.enable_x64(dtype == "float64"):
         x = normal(3, 6, 4).astype(jnp.result_type(float))

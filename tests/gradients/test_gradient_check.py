@@ -32,6 +32,7 @@ UNITS = {
 
 
 @pytest.mark.parametrize("unit", UNITS.values(), ids=UNITS)
+@pytest.mark.slow
 def test_narrow_types_inside_a_unit_are_no_fault(unit):
     report = jn.check_gradients(jn.Sequential(jn.Dense(4), jn.Function(unit)), X)
     assert report.ok, report

@@ -24,6 +24,7 @@ from jaxnet.gradients.precision import mixed
     ],
     ids=["RNN", "GRU", "Bidirectional LSTM"],
 )
+@pytest.mark.slow
 def test_autodiff_sums_a_gradient_over_many_steps_in_float32(layer):
     x, y = np.ones((1, 2000, 1), np.float32), np.ones((1, 2000, 2), np.float32)
     params, state = layer.init(jax.random.key(0), x)

@@ -64,6 +64,7 @@ def arrays_of(loaded):
 
 
 @pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.slow
 def test_damaged_bytes_give_an_error_or_the_same_model(name, tmp_path):
     data, rng, path = (FIXTURES / f"{name}.safetensors").read_bytes(), random.Random(0), tmp_path / "file"
     original, refused = jn.load(FIXTURES / f"{name}.safetensors"), 0
@@ -81,6 +82,7 @@ def test_damaged_bytes_give_an_error_or_the_same_model(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.slow
 def test_resealed_descriptions_give_an_error_or_keep_every_array(name, tmp_path):
     """A changed setting makes another model, which only its sender could tell from the first."""
     (original, arrays), rng, refused = parts(name), random.Random(0), 0

@@ -73,6 +73,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.slow
 def test_transformations(name):
     transformed = TRANSFORMS[name](ours)
     assert kernel_calls(transformed, PARAMS, X)

@@ -76,6 +76,7 @@ def assert_equals_the_oracle(case):
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.slow
 def test_one_block(case):
     assert_equals_the_oracle(case)
 
@@ -121,6 +122,7 @@ def traced_step(layer, length, backprop="manual", dtype=jnp.float32):
 
 
 @pytest.mark.parametrize("backprop", ["manual", pytest.param("autodiff", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_memory_grows_linearly(backprop):
     steps = (traced_step(jn.Attention(2, causal=True), length, backprop) for length in (4096, 16_384))
     short, long = (step.lower().compile().memory_analysis().temp_size_in_bytes for step in steps)

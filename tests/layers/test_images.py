@@ -120,6 +120,7 @@ def test_long_windows(pool):
     ],
     ids=repr,
 )
+@pytest.mark.slow
 def test_a_padded_sequence_gives_what_it_gives_alone(layer):
     spans = [(0, 4), (0, 5), (5, 10), (3, 7), (0, 0)]
     mask = np.array([(start <= np.arange(10)) & (np.arange(10) < end) for start, end in spans])

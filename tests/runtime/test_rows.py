@@ -273,6 +273,7 @@ def test_a_changed_variable_reaches_a_new_model_fit_and_evaluation():
 
 
 @pytest.mark.parametrize("where", ["loss", "rate", "reversal"])
+@pytest.mark.slow
 def test_a_variable_that_a_callback_changes_takes_effect(where):
     box = {"loss": 1.0, "rate": 1.0, "reversal": 1.0}
     reversal = jax.custom_vjp(lambda v: v)

@@ -447,6 +447,7 @@ def test_optimizers_share_a_program_only_if_they_are_equal():
     assert len({*found, weights(mine)}) == 7
 
 
+@pytest.mark.slow
 def test_a_batch_that_the_optimizer_skips_is_no_divergence():
     def loss(outputs, targets):
         return CE(outputs, jnp.abs(targets)) * jnp.where(targets < 0, jnp.nan, 1)

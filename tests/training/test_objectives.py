@@ -27,6 +27,7 @@ def descend(params, loss, batches, rate=0.1):
     ids=["arrays", "list", "function"],
 )
 @pytest.mark.parametrize("loss", [lambda y: (y**2).sum(-1), lambda y: y.var(0).sum()], ids=["rows", "batch"])
+@pytest.mark.slow
 def test_a_loss_needs_no_targets_and_may_be_of_the_whole_batch(x, loss):
     model = initial(jn.Dense(2), X)
     expected = descend(

@@ -429,6 +429,7 @@ QUICK = "sophia", "opaque sam", "plateau in MultiSteps", "chained schedule_free"
 @pytest.mark.parametrize(
     "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in OPTIMIZERS]
 )
+@pytest.mark.slow
 def test_every_optimizer_equals_a_plain_loop_and_resumes(name, tmp_path):
     (x, y), net, make = blobs(24), jn.Dense(3), OPTIMIZERS[name]
     # Cross-entropy's gradient lacks a direction, in which an optimiser that decomposes it magnifies rounding.

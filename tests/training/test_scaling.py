@@ -28,6 +28,7 @@ UNITS = {
 
 
 @pytest.mark.parametrize(("x", "y"), UNITS.values(), ids=UNITS)
+@pytest.mark.slow
 def test_any_units_train_as_well_as_numbers_near_one(x, y):
     model = jn.fit(NET, x[:300], y[:300], loss=MSE).model
     assert model.net == NET
@@ -87,6 +88,7 @@ def test_other_networks_and_losses(net, x, loss):
     assert r2_score(y, jn.fit(net, x, y, loss=loss).model(x).reshape(400, -1)[:, 0]) > 0.98
 
 
+@pytest.mark.slow
 def test_outputs_that_are_not_in_the_targets_units_are_left_alone():
     y = np.exp(3 + T / 2)
     model = jn.fit(NET, Z, y, loss=lambda o, t: (o[:, 0] - jnp.log(t)) ** 2).model
@@ -135,6 +137,7 @@ def test_a_large_trained_model_gets_a_lower_rate_except_in_its_new_parts():
     assert dict(suited_recipe(trained, fresh).learning_rate).keys() == {"*", "head/w", "head/b"}
 
 
+@pytest.mark.slow
 def test_a_large_trained_part_keeps_its_statistics_and_nearly_its_weights(monkeypatch):
     monkeypatch.setattr(recipe, "_TUNING_WEIGHTS", 0.01)
     body = jn.fit(jn.Sequential(jn.Dense(3), jn.BatchNorm()), Z, Z, loss=MSE, epochs=2).model

@@ -17,6 +17,7 @@ SMALL = jn.blocks.mlp([4, 3])
 
 
 @pytest.mark.parametrize("grouping", [{}, {"group_size": 1}, {"group_size": 2}, {"devices": 2}], ids=str)
+@pytest.mark.slow
 def test_each_member_equals_the_lone_fit(grouping):
     options = OPTIONS | {"optimizer": optax.adam(0.03)}
     runs = jn.fit_many(noisy_net(), X, Y, seeds=[4, 0, 9, 2, 7], **options, **grouping)
