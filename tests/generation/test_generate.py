@@ -89,7 +89,7 @@ def greedy(model, prompt, **others):
     return text[-NEW:]
 
 
-@pytest.mark.parametrize("name", [*CACHED, *(pytest.param(n, marks=pytest.mark.slow) for n in UNCACHED)])
+@pytest.mark.parametrize("name", [*CACHED, *UNCACHED])
 @pytest.mark.slow
 def test_greedy_tokens_are_those_of_each_row_alone(name):
     model = model_of((CACHED | UNCACHED)[name], PROMPTS)

@@ -422,13 +422,11 @@ def extras_for(name):
 
 
 OPTIMIZERS = every_optimizer()
-QUICK = "sophia", "opaque sam", "plateau in MultiSteps", "chained schedule_free", "noisy_sgd"
+RESUMED = "sophia", "opaque sam", "plateau in MultiSteps", "chained schedule_free", "noisy_sgd"
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize(
-    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in OPTIMIZERS]
-)
+@pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.slow
 def test_every_optimizer_equals_a_plain_loop_and_resumes(name, tmp_path):
     (x, y), net, make = blobs(24), jn.Dense(3), OPTIMIZERS[name]
@@ -441,7 +439,7 @@ def test_every_optimizer_equals_a_plain_loop_and_resumes(name, tmp_path):
             moments if hasattr(moments, "z") else moments[-1], params
         )
     options = {"loss": MSE, "batch_size": 8, "shuffle": False, "validation": (x, y)}
-    if name in QUICK or "schedule_free" in name:
+    if name in RESUMED or "schedule_free" in name:
         jn.fit(net, x, y, optimizer=make(), epochs=1, checkpoint=tmp_path, **options)
         options["checkpoint"] = tmp_path
     run = jn.fit(net, x, y, optimizer=make(), epochs=2, **options)
