@@ -7,7 +7,7 @@ import inspect
 from annotationlib import Format
 from collections.abc import Callable, Hashable, Iterator
 from types import CellType, FunctionType
-from typing import Any, ClassVar, TypeGuard
+from typing import Any, ClassVar, TypeGuard, cast
 
 import jax
 import numpy as np
@@ -102,7 +102,7 @@ def static_key(value: Any, rough: bool = False, depth: int = 400) -> Hashable | 
     ):
         return f"{float(value):.5g}"
     if value is None or kind in (bool, int, float, str, frozenset, jax.sharding.Mesh):
-        return kind, value
+        return kind, cast(Hashable, value)
     if isinstance(value, tuple | list) and kind.__module__.startswith(("builtins", "optax.")):
         items = value
     elif (names := _compiled_fields(kind)) is not None:

@@ -84,7 +84,8 @@ def _made_of(parts: Sequence[Expression], hashes: Hashes, latest: Indices, axis:
 def running(steps: Expression) -> Expression:
     """The result of a recurrence, in which each position reads all steps up to its own."""
     numbered = hashed("step", steps.hashes, np.arange(len(steps.hashes), dtype=np.uint64))
-    return steps._replace(hashes=np.cumsum(numbered), latest=np.maximum.accumulate(steps.latest))
+    hashes = np.cumsum(numbered, dtype=np.uint64)
+    return steps._replace(hashes=hashes, latest=np.maximum.accumulate(steps.latest))
 
 
 def whole(value: Expression) -> Expression:

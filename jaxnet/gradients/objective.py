@@ -400,7 +400,7 @@ class Objective(Config):
         def weights(done: Pass, batch: Batch, row_mask: RowMask) -> list[Values | None]:
             return [s.weight for s in self.scored(done, batch, row_mask, LAST_STEP)]
 
-        y, outputs = done.y, done._replace(state=None, cache=None)
+        y, outputs = done.y, done._replace(state={}, cache=None)
         for term, weight in zip(
             self.terms, without_effects(self.terms, weights)(outputs, batch, row_mask), strict=True
         ):
