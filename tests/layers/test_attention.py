@@ -121,7 +121,7 @@ def traced_step(layer, length, backprop="manual", dtype=jnp.float32):
     return jax.jit(step).trace(params, {}, x, x.update(dtype=jnp.float32))
 
 
-@pytest.mark.parametrize("backprop", ["manual", pytest.param("autodiff", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backprop", ["manual", "autodiff"])
 @pytest.mark.slow
 def test_memory_grows_linearly(backprop):
     steps = (traced_step(jn.Attention(2, causal=True), length, backprop) for length in (4096, 16_384))
