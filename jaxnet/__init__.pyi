@@ -14,8 +14,11 @@ from .generation.generate import generate
 from .gradients.check import check_gradients
 from .gradients.objective import Batch, value_and_grad
 from .inspection import plots
+from .inspection.attribute import attribute
 from .inspection.diagnose import diagnose
 from .inspection.explain import explain
+from .inspection.intervene import intervene
+from .inspection.patch import patch
 from .inspection.rates import find_rate
 from .inspection.report import report
 from .inspection.summary import summary
@@ -141,6 +144,7 @@ __all__ = [
     "Transpose",
     "Unembedding",
     "Upsample",
+    "attribute",
     "blocks",
     "check_gradients",
     "cut",
@@ -157,6 +161,7 @@ __all__ = [
     "generate",
     "graph",
     "initializers",
+    "intervene",
     "load",
     "load_lora",
     "load_pytorch",
@@ -165,6 +170,7 @@ __all__ = [
     "losses",
     "merge_lora",
     "metrics",
+    "patch",
     "plots",
     "pretrained",
     "pretrained_resnet",

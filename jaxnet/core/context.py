@@ -1,4 +1,4 @@
-"""What a layer may know beyond its input, and the losses that it may raise."""
+"""What a layer may know beyond its input, and the losses and inner values that it may hand over."""
 
 import zlib
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxnet.core.arrays import leading, masked
 from jaxnet.core.paths import Tree, join
+from jaxnet.core.taps import Site, Tap, tapped, wanting
 
 Weight = float | Callable[[Any], Any]
 """A number, or a schedule: a function of the step, such as optax's."""
@@ -18,6 +19,7 @@ Weight = float | Callable[[Any], Any]
 LAST_STEP = 2**30
 """Where schedules stand outside training, so that scores from different epochs compare."""
 
+_Static = tuple[bool, str, tuple[Tap, ...]]
 _fold_in = jax.jit(jax.random.fold_in)  # several times faster to call
 
 
@@ -104,8 +106,10 @@ class Context:
         mask: Tree = None,
         path: str = "",
         scoring: Scoring | None = None,
+        taps: tuple[Tap, ...] = (),
     ) -> None:
         self.train, self._key, self.mask, self.path, self.scoring = train, key, mask, path, scoring
+        self.taps = taps
         self.aux_losses: list[AuxLoss] = []
 
     @property
@@ -154,26 +158,58 @@ class Context:
                 AuxLoss(_Name(name), jnp.asarray(values), masks[0] if masks else None, factor)
             )
 
+    def expose[T](self, name: str, value: T) -> T:
+        """Give a value inside this layer a path, at which `jn.trace` shows it and `jn.intervene` changes it.
+
+        Go on with the result in place of `value`. Unless one of those asks for it, it is `value` itself, and
+        the call costs nothing. `trace` leaves out a value that is exposed twice under one name, or from
+        inside a `jit`, `vmap` or `scan` of the layer's own.
+
+        Args:
+            name: the last part of its path, which lies below this node's.
+            value: an array with the rows first, and then any positions.
+
+        Examples:
+            >>> from dataclasses import dataclass
+            >>> @dataclass(frozen=True)
+            ... class Swish(jn.Layer):
+            ...     def forward(self, params, state, x, ctx):
+            ...         gate = ctx.expose("gate", jax.nn.sigmoid(x))
+            ...         return gate * x, state, None
+            >>> model = jn.Model(jn.Sequential(swish=Swish()), {}, {})
+            >>> jn.trace(model, [[0.0]]).activations["swish/gate"].tolist()
+            [[0.5]]
+            >>> jn.intervene(model, {"swish/gate": 2.0})([[3.0]]).tolist()
+            [[6.0]]
+        """
+        if not self.is_tapped(name):
+            return value
+        masks = (m for m in jax.tree.leaves(self.mask) if m.shape == getattr(value, "shape", ())[: m.ndim])
+        return tapped(self.taps, Site(join(self.path, name), next(masks, None)), value)
+
+    def is_tapped(self, name: str) -> bool:
+        """Whether anything asks for the inner value of this name."""
+        return bool(self.taps and wanting(self.taps, join(self.path, name)))
+
     def aux_total(self) -> Float[Array, ""]:
         """The weighted sum of the auxiliary losses so far."""
         return sum((r.weight * r.mean(self.scoring or Scoring()) for r in self.aux_losses), jnp.zeros(()))
 
     def at(self, name: str, mask: Tree, train: bool | None = None) -> Context:
         """The context to give a part of the running layer: it has its own path, key and mask."""
-        inner = Context(
-            self.train if train is None else train, self._key, mask, join(self.path, name), self.scoring
-        )
+        train = self.train if train is None else train
+        inner = Context(train, self._key, mask, join(self.path, name), self.scoring, self.taps)
         inner.aux_losses = self.aux_losses
         return inner
 
     def anew(self, **changes: Any) -> Context:
         """A context that collects auxiliary losses in a list of its own."""
         fields = {"train": self.train, "mask": self.mask, "path": self.path, "scoring": self.scoring}
-        return Context(key=self._key, **fields | changes)
+        return Context(key=self._key, **fields | {"taps": self.taps} | changes)
 
-    def tree_flatten(self) -> tuple[Tree, tuple[bool, str]]:
-        return (self._key, self.mask, self.scoring), (self.train, self.path)
+    def tree_flatten(self) -> tuple[Tree, _Static]:
+        return (self._key, self.mask, self.scoring), (self.train, self.path, self.taps)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[bool, str], arrays: Tree) -> Self:
-        return cls(static[0], arrays[0], arrays[1], static[1], arrays[2])
+    def tree_unflatten(cls, static: _Static, arrays: Tree) -> Self:
+        return cls(static[0], arrays[0], arrays[1], static[1], arrays[2], static[2])

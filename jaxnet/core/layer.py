@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxnet.core import padding
+from jaxnet.core import markup, padding, singularities
 from jaxnet.core.arrays import as_jax, describe, floats
 from jaxnet.core.config import Config, is_library_code
 from jaxnet.core.context import Context, fold_name
 from jaxnet.core.errors import ShapeError
 from jaxnet.core.operations import Reach
 from jaxnet.core.paths import Tree
+from jaxnet.core.taps import Reordered
 
 __all__ = ["Config", "Context", "fold_name"]  # layers import these from here, with the rest of the protocol
 
@@ -122,6 +123,9 @@ class Layer(Config):
             f"{type(self).__name__} holds no weights, and is called only on the values inside a jn.graph "
             "function. For arrays use net.apply(params, state, x), or a Model such as jn.fit(...).model"
         )
+
+    def _repr_html_(self) -> str:
+        return markup.network(self)
 
     def init(self, key: PRNGKeyArray, x: Tree) -> tuple[Params, State]:
         """Makes new parameters and state.
@@ -310,6 +314,11 @@ class Layer(Config):
         """Whether rows affect each other in any other way. A user's layer is traced to find that out."""
         return False
 
+    @property
+    def inner_values(self) -> tuple[str, ...]:
+        """The names of the values that a built-in layer exposes. A user's layer need not list its own."""
+        return ()
+
     def rearranged(self, earlier: Layer) -> tuple[Layer, Layer] | None:
         """Given the layer that feeds this one: two faster layers to run in their places, if there are any."""
         return None
@@ -333,7 +342,7 @@ def _run_around_padding(layer: Layer, params: Params, state: State, x: Tree, ctx
         y, new_state, _ = layer.forward(fixed[0], fixed[1], x, inner)
         return y, new_state, [aux.values for aux in inner.aux_losses]
 
-    fixed, real = (params, state, ctx.at("", None)), padding.common(ctx.mask)
+    fixed, real = (params, state, ctx.anew(mask=None, taps=())), padding.common(ctx.mask)
     reach, kept = padding.positions(forward, fixed, x, ctx.mask)
     reads_mask = padding.reads_last(forward, fixed, x, ctx.mask)
     needs_order = layer.has_backward or _moves(layer)  # either would not know of a new order
@@ -350,7 +359,10 @@ def _run_around_padding(layer: Layer, params: Params, state: State, x: Tree, ctx
     elif reach != Reach.ALL and real is not None and may_reorder:
         # It depends on a position's index or on earlier positions, so padding must come last.
         moved = padding.real_first(padding.with_stand_ins(x, ctx.mask), real)
-        y, state, cache = layer.forward(params, state, moved, ctx.at("", padding.real_first(ctx.mask, real)))
+        inner = ctx.at("", padding.real_first(ctx.mask, real))
+        inner.taps = tuple(Reordered(tap, real) for tap in ctx.taps)
+        run = _forward_over_padding if Reach.EARLIER in reach else type(layer).forward
+        y, state, cache = run(layer, params, state, moved, inner)
         y = jax.tree.map(lambda a, keeps: padding.real_first(a, real, True) if keeps else a, y, kept[0])
     elif _moves(layer) and _keeps_a_mask(layer, forward, fixed, x, ctx.mask):
         # It only moves positions, and says where to.
@@ -365,6 +377,22 @@ def _run_around_padding(layer: Layer, params: Params, state: State, x: Tree, ctx
     if kept is None or real is None or _moves(layer):
         return Pass(y, state, cache, layer.output_mask(ctx.mask, x, y))
     return Pass(y, state, cache, jax.tree.map(lambda keeps: real if keeps else None, kept[0]))
+
+
+def _forward_over_padding(
+    layer: Layer, params: Params, state: State, x: Tree, ctx: Context
+) -> tuple[Tree, State, None]:
+    """`forward` of a causal layer, which may meet a singularity in the padding, whatever that is filled with."""
+
+    def forward(params: Params, x: Tree) -> Tree:
+        inner = ctx.anew()
+        return *layer.forward(params, state, x, inner)[:2], inner.aux_losses
+
+    if ctx.taps:  # they cannot read from inside a trace
+        forward(params, x)
+    y, new_state, aux_losses = singularities.guarded(forward, params, x)
+    ctx.aux_losses.extend(aux_losses)
+    return y, new_state, None
 
 
 def _keeps_a_mask(layer: Layer, forward: Callable[..., Tree], fixed: Tree, x: Tree, mask: Tree) -> bool:

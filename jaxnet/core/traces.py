@@ -185,11 +185,19 @@ def _pruned_inside(equation: Any, used: set[Any]) -> Any:
     def pruned(inner: Any) -> Any:
         if not has_effects(inner):
             return inner
-        # Tracing again lets JAX work out which effects are left.
-        closed = jax.make_jaxpr(functools.partial(evaluate, inner))(*inner.in_avals)
-        return closed if hasattr(inner, "consts") else closed.jaxpr
+        return retraced(evaluate, inner)  # which lets JAX work out which effects are left
 
-    return equation.replace(params={key: _map_jaxprs(pruned, p) for key, p in equation.params.items()})
+    return with_inner_jaxprs(equation, pruned)
+
+
+def retraced(evaluate: Callable[..., list[Any]], jaxpr: Any) -> Any:
+    """The jaxpr of `evaluate(jaxpr, *arguments)`, in a form that can take its place."""
+    closed = jax.make_jaxpr(functools.partial(evaluate, jaxpr))(*jaxpr.in_avals)
+    return closed if hasattr(jaxpr, "consts") else closed.jaxpr
+
+
+def with_inner_jaxprs(equation: Any, change: Callable[[Any], Any]) -> Any:
+    return equation.replace(params={key: _map_jaxprs(change, p) for key, p in equation.params.items()})
 
 
 def _map_jaxprs(function: Callable[[Any], Any], parameter: Any) -> Any:

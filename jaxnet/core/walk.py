@@ -7,6 +7,7 @@ import jax
 
 from jaxnet.core.config import changed, is_library_code, parts
 from jaxnet.core.graph import Node, is_graph
+from jaxnet.core.intervention import Intervened
 from jaxnet.core.layer import Layer, is_wrapper, unwrap
 from jaxnet.core.paths import Tree, join
 from jaxnet.core.routing import pick
@@ -49,6 +50,14 @@ def rewrite(net: Any, change: Callable[[str, Layer], Layer], prefix: str = "") -
     return change(prefix, map_nodes(net, lambda node: rewrite(node.layer, change, join(prefix, node.name))))
 
 
+def rewrite_wrapped(net: Any, change: Callable[[str, Layer], Layer], prefix: str = "") -> Layer:
+    """Like `rewrite`, but a layer that is no graph is given to `change` with its wrappers around it."""
+    if is_wrapper(net) and is_graph(unwrap(net)):
+        return changed(net, layer=rewrite_wrapped(net.layer, change, prefix))
+    inside = map_nodes(net, lambda node: rewrite_wrapped(node.layer, change, join(prefix, node.name)))
+    return change(prefix, inside)
+
+
 def map_nodes(net: Layer, make: Callable[[Node], Layer]) -> Layer:
     """A graph with `make(node)` as each node's layer. Any other layer stays as it is."""
     if not is_graph(net):
@@ -57,8 +66,12 @@ def map_nodes(net: Layer, make: Callable[[Node], Layer]) -> Layer:
 
 
 def without_wrappers(net: Layer) -> Layer:
-    """The same function, as plain graphs whose caches can be read."""
-    return map_nodes(unwrap(net), lambda node: without_wrappers(node.layer))
+    """The same function, as plain graphs whose caches can be read. Interventions are part of the function."""
+    if isinstance(net, Intervened):
+        return changed(net, layer=without_wrappers(net.layer))
+    if is_wrapper(net):
+        return without_wrappers(net.layer)  # pyright: ignore[reportAttributeAccessIssue]
+    return map_nodes(net, lambda node: without_wrappers(node.layer))
 
 
 def activations(net: Layer, cache: Tree, prefix: str = "") -> Iterator[tuple[str, Tree]]:

@@ -5,11 +5,13 @@ from typing import Any
 
 import jax
 
-from jaxnet.core import axes
+from jaxnet.core import axes, walk
 from jaxnet.core.arrays import spec
+from jaxnet.core.config import changed, is_library_code
 from jaxnet.core.context import Context
 from jaxnet.core.graph import is_graph
-from jaxnet.core.layer import Layer, Params, State, unwrap
+from jaxnet.core.intervention import Intervened, Intervention
+from jaxnet.core.layer import Layer, Params, State, is_wrapper, unwrap
 from jaxnet.core.operations import Reach
 from jaxnet.core.paths import Tree
 from jaxnet.core.reuse import Shared, Trained
@@ -25,14 +27,32 @@ def unwrapped(layer: Any) -> Layer:
     return unwrapped(layer.layer) if type(layer) in (Remat, Shared, Trained) else layer
 
 
-def treats_positions_alone(layer: Layer, params: Params, state: State, x: Tree, growing: list[bool]) -> bool:
+def treats_positions_alone(
+    layer: Layer, params: Params, state: State, x: Tree, growing: list[bool], longest: int
+) -> bool:
     """Whether each position of its output depends on that position alone, of the inputs that grow."""
-    return _treats_positions_alone((layer, tuple(growing)), *spec((params, state, x)))
+    # A user's unit may act otherwise on long texts.
+    lengths = _LENGTHS if is_library_code(layer) else (_LENGTHS[0], max(_LENGTHS[1], longest))
+    return _treats_positions_alone((layer, tuple(growing), lengths), *spec((params, state, x)))
+
+
+def with_hidden_padding(net: Layer, longest: int) -> Layer:
+    """The network, refusing any intervention that would notice that its texts are padded or stepped."""
+
+    def told(_: str, layer: Any) -> Layer:
+        if isinstance(layer, Intervention):
+            return changed(layer, longest=longest)
+        if not is_wrapper(layer):
+            return layer
+        layer = changed(layer, layer=told("", layer.layer))
+        return changed(layer, change=told("", layer.change)) if isinstance(layer, Intervened) else layer
+
+    return walk.rewrite_wrapped(net, told)
 
 
 @remembered
 def _treats_positions_alone(code: Tree, params: Params, state: State, x: Tree) -> bool:
-    (layer, growing), (inputs, structure) = code, jax.tree.flatten(x)
+    (layer, growing, lengths), (inputs, structure) = code, jax.tree.flatten(x)
 
     def arguments(length: int) -> Tree:
         sized = (
@@ -41,7 +61,7 @@ def _treats_positions_alone(code: Tree, params: Params, state: State, x: Tree) -
         )
         return params, state, structure.unflatten(sized)
 
-    found = axes.follow(lambda p, s, x: layer.run(p, s, x, Context()).y, arguments, _LENGTHS)
+    found = axes.follow(lambda p, s, x: layer.run(p, s, x, Context()).y, arguments, lengths)
     return found is not None and all(outcome == (Reach.OWN, 1) for outcome in axes.outcomes(found))
 
 

@@ -1,17 +1,19 @@
 """A user's prompts, checked and padded to one of a few shapes."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxnet.core import walk
+from jaxnet.core.config import is_library_code
 from jaxnet.core.errors import DataError, ShapeError, suggest
 from jaxnet.core.graph import Graph
 from jaxnet.core.layer import Layer, Params, State, unwrap
 from jaxnet.core.paths import Tree
 from jaxnet.core.routing import as_tuple
-from jaxnet.generation.kinds import downstream
+from jaxnet.generation.kinds import downstream, with_hidden_padding
 from jaxnet.generation.loop import Decoding, Prompts
 from jaxnet.layers.positions import LearnedPositions
 from jaxnet.runtime.inputs import as_arrays, checked_inputs, count_rows
@@ -48,7 +50,9 @@ def prepare(
     capacity = int(min(_rounded(longest + max_new_tokens, _LEAST_CAPACITY), limit))
     ids = _widened(ids[:, :longest], 1 if started else min(_rounded(longest, _LEAST_WIDTH), capacity))
     prompts = Prompts(ids, lengths, x, mask)
-    decoding = Decoding(net, into if len(names) > 1 else None, capacity)
+    if not is_library_code(net):
+        model = dataclasses.replace(model, net=with_hidden_padding(net, capacity))
+    decoding = Decoding(model.net, into if len(names) > 1 else None, capacity)
     return decoding, _with_padded_source(model, into, prompts) if len(x) == 1 else prompts
 
 

@@ -14,6 +14,7 @@ from jaxtyping import Array, Integer
 from jaxnet.core import paths, walk
 from jaxnet.core.arrays import leading
 from jaxnet.core.graph import Graph, is_graph
+from jaxnet.core.intervention import Intervened
 from jaxnet.core.layer import Context, Layer, Params, State
 from jaxnet.core.padding import without_padding
 from jaxnet.core.paths import Tree
@@ -86,6 +87,8 @@ class Stepper:
             return done.y, done.mask
         if is_graph(layer):
             return self._graph(layer, params, state, x, ctx)
+        if type(layer) is Intervened:
+            return self._intervened(layer, params, state, x, ctx)
         x = self._with_fixed(x, ctx.path)
         if kinds == {_Summary}:
             return jax.tree.map(_Summary, layer.run(params, state, _arrays(x), ctx).y), None
@@ -93,7 +96,9 @@ class Stepper:
             self._ahead.discard(ctx.path)
             return _STEPS[type(layer)](self, layer, params, x, ctx), None
         growing = [isinstance(v, Newest) for v in jax.tree.leaves(x)]
-        if kinds != {Newest} or not treats_positions_alone(layer, params, state, _arrays(x), growing):
+        if kinds != {Newest} or not treats_positions_alone(
+            layer, params, state, _arrays(x), growing, self.capacity
+        ):
             raise CannotStep
         if not self._ahead:  # so the head, often the largest layer, is spared the rest of the prompt
             x = jax.tree.map(self._at_end, x)
@@ -111,6 +116,20 @@ class Stepper:
             return pick(values, graph.outputs), pick(masks, graph.outputs)
         y, mask = ({name: pick(known, name) for name in graph.outputs} for known in (values, masks))
         return y, mask
+
+    def _intervened(
+        self, layer: Intervened, params: Params, state: State, x: Tree, ctx: Context
+    ) -> tuple[Tree, Tree]:
+        if layer.name:
+            # After the first pass, attention no longer computes an encoder's keys and values.
+            with layer.tapping(ctx, required=self.first) as inner:
+                return self._run(layer.layer, params, state, x, inner)
+        y, mask = self._run(layer.layer, params, state, x, ctx)
+        moving, structure = jax.tree.flatten(y)
+        if any(isinstance(value, _Pairs) for value in moving):
+            raise CannotStep
+        arrays = jax.tree.leaves(layer.change.run({}, {}, _arrays(y), ctx.at("", mask)).y)
+        return structure.unflatten(type(v)(a) for v, a in zip(moving, arrays, strict=True)), mask
 
     def _with_fixed(self, x: Tree, path: str) -> Tree:
         if self.first:

@@ -15,6 +15,7 @@ from jaxnet.core.paths import Tree
 from jaxnet.gradients.widening import in_float64
 from jaxnet.layers.stopping import StopGradient
 from jaxnet.runtime.model import Model
+from jaxnet.runtime.user_code import has_own_backward, node_inputs
 
 _AUTODIFF_TOLERANCE = 1e-10
 _NUMERIC_TOLERANCE = 1e-5
@@ -40,7 +41,8 @@ class GradientReport:
     """The outcome of `check_gradients`. It prints as a table.
 
     Attributes:
-        rows: by the path of each parameter, and `(input)` for each floating-point input.
+        rows: by the path of each parameter, and `(input)` for each floating-point input. A node of
+            your own whose input gets a wrong gradient has a row `node/(input)` too.
         derived: nodes with no hand-written backward, which only finite differences check independently.
     """
 
@@ -65,10 +67,7 @@ class GradientReport:
             lines.append(f"{path:{width}}  {row.shape!s:16} {numbers}  {'ok' if row.ok else 'WRONG'}")
         if self.derived:
             lines.append(f"No hand-written backward, so jax.vjp stood in: {', '.join(self.derived)}")
-        wrong = (
-            "Gradients differ. "
-            "The fault is in the last node marked WRONG, or in one between it and the next that is ok."
-        )
+        wrong = "Gradients differ. Look first at the last node marked WRONG, since earlier ones inherit its error."
         return "\n".join([*lines, "All gradients agree." if self.ok else wrong])
 
 
@@ -162,13 +161,30 @@ def check_gradients(
 
         manual, automatic = map(paths.flatten, jax.device_get(jax.jit(in_float64(both))(point)))
         rows = _compare(jax.jit(in_float64(moved)), point, manual, automatic, rng)
+        agree = all(row.ok for row in rows.values())
+        blamed = {} if agree else _wrong_input_gradients(model, x, ctx, seed)
     order = {path: index for index, (path, _) in enumerate(walk.layers(net))}
     names = {path: path[2:] if path[0] == "0" else f"(input){path[1:]}" for path in rows}
-    ranked = sorted(rows, key=lambda path: _rank(names[path], order))
+    named = {names[path]: row for path, row in rows.items()} | blamed
+    ranked = sorted(named, key=lambda path: _rank(path, order))
     derived = tuple(
         path or type(layer).__name__ for path, layer in walk.layers(net) if not layer.has_backward
     )
-    return GradientReport({names[path]: rows[path] for path in ranked}, derived)
+    return GradientReport({path: named[path] for path in ranked}, derived)
+
+
+def _wrong_input_gradients(model: Model, x: Tree, ctx: Context, seed: int) -> dict[str, Row]:
+    """A wrong gradient for a node's input shows only in earlier nodes, so users' nodes are checked alone."""
+    nodes = {path: layer for path, layer in walk.layers(model.net) if path and has_own_backward(layer)}
+    found = {}
+    given = node_inputs(model.net, [*nodes], model.params, model.state, x, ctx.anew()) if nodes else {}
+    for path, (inputs, mask) in given.items():
+        arrays = (paths.get(tree, walk.owner(model.net, path)) for tree in (model.params, model.state))
+        alone = check_gradients(Model(nodes[path], *arrays), inputs, mask=mask, train=ctx.train, seed=seed)
+        found |= {
+            f"{path}/{name}": row for name, row in alone.rows.items() if "(input)" in name and not row.ok
+        }
+    return found
 
 
 def _on_host(leaf: Any) -> Any:

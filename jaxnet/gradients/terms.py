@@ -198,13 +198,16 @@ def read_terms(net: Layer, loss: Losses, metrics: Metrics = ()) -> tuple[Term, .
     return tuple(_term(net, output, losses[output], by_output.get(output, ())) for output in losses)
 
 
+def last_layer(net: Layer, output: str) -> tuple[str, Layer]:
+    """The last layer that computes an output, and its path. Those that only pass values on do not count."""
+    shaping = Flatten | Reshape | Dropout | Index | Pack
+    return next((end for end in walk.lineage(net, output) if not isinstance(end[1], shaping)), ("", net))
+
+
 def _term(net: Layer, output: str, loss: Any, metrics: Any) -> Term:
     loss = as_loss(loss)
     kind = unscaled(loss)
-    shaping = Flatten | Reshape | Dropout | Index | Pack
-    path, last = next(
-        (end for end in walk.lineage(net, output) if not isinstance(end[1], shaping)), ("", net)
-    )
+    path, last = last_layer(net, output)
     squash = getattr(last, "function", None)
     probabilities = isinstance(last, Sigmoid | Softmax) or squash in (jax.nn.sigmoid, jax.nn.softmax)
     if probabilities and isinstance(kind, CrossEntropy | TwoClass):

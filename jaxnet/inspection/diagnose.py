@@ -3,15 +3,20 @@
 from typing import Any
 
 import jax
+import numpy as np
 
+from jaxnet.core import paths
 from jaxnet.gradients.terms import Losses
-from jaxnet.inspection.findings import Diagnosis
-from jaxnet.inspection.network_faults import network_faults
+from jaxnet.inspection import causes
+from jaxnet.inspection.design_faults import design_faults
+from jaxnet.inspection.findings import Diagnosis, Finding, without_repeats
+from jaxnet.inspection.network_faults import badly_scaled_inputs, first_not_finite, network_faults
 from jaxnet.inspection.outline import require_model
 from jaxnet.inspection.run_faults import run_faults
-from jaxnet.inspection.sample import sample
-from jaxnet.runtime.inputs import as_arrays
+from jaxnet.inspection.sample import Examined, Sample
+from jaxnet.inspection.verdict import Verdict
 from jaxnet.runtime.model import Model
+from jaxnet.training.recipe import Recipe
 from jaxnet.training.run import Run
 
 
@@ -20,22 +25,42 @@ def diagnose(
 ) -> Diagnosis:
     """Look for the common reasons why a network does not learn, and give the evidence and a remedy for each.
 
-    A model is examined in training mode on up to 512 of the rows, or on fewer if their activations would
-    take over 512 MB. Graph data is examined whole. Bad data, such as a NaN in `x`, raises the error that
-    `fit` would. These are the kinds of fault:
+    A run, or a model whose biases have been trained, is first scored on up to 2,048 rows. Bad data, such as a
+    NaN in `x`, raises the error that `fit` would.
+
+    - `no better than a constant`: its loss is less than 5% below that of the best answer that ignores the
+      inputs, on the training rows or on 20 or more held-out ones. Classes whose probabilities clearly follow
+      the labels pass all the same, since class weights raise the plain loss.
+    - `underfitting`: it explains under half as much of the targets' variance as ridge regression does.
+    - `unrelated targets`: it is no better than a constant, and ridge regression finds no link either. If a
+      run has no held-out rows and may only have memorised, a small one is trained once more to find out.
+    - `ignored class`: one of up to 20 classes has 10 or more examples, and is never predicted.
+
+    Any model is then traced in training mode on up to 512 of the rows, or on fewer if their activations would
+    take over 512 MB. Graph data is examined whole.
 
     - `not finite`: the first weight, output, loss or gradient that is NaN or infinite.
     - `badly scaled inputs`: at the first weights, the largest feature's root mean square is over 20 or under
       0.005; or one feature varies 100 times as much as the median one; or the median feature's mean is 10
       standard deviations from 0.
+      The default recipe adapts to the data's units, so its runs are not told this.
+    - `identical units`: over two thirds of a hidden layer's units have the same weights and gradients.
+    - `no activation`: several layers have weights, and all between them are linear.
+    - `too much dropout`: a rate of 0.85 or more.
+    - `limited outputs`: the last activation cannot reach over 1% of the targets, or squeezes logits.
+    - `unused outputs`: a third or more of a classifier's outputs lie beyond the highest label.
     - `dead units`: over two thirds of a ReLU's units give 0 for every input, of which there are 16 or more.
       A sparse layer, in which many units fire for just one of the inputs, is no fault.
     - `saturated units`: over two thirds of the values of a Sigmoid, Tanh, ELU or RNN lie where the slope is
       under 1% of its peak, unless they are outputs and right. Both rules also apply to a GLU's gate.
     - `vanishing gradients`, `exploding gradients`: the gradient's norm at a node with weights is under
-      0.0001 times that at the output, or over 1,000 times.
+      0.0001 times that at the output, or over 1,000 times. That is no fault in a model that has learned.
     - `no gradient`: a whole array other than a bias gets exactly 0. That is no fault before a
       `StopGradient`, or before weights that start at zero and do get a gradient.
+
+    In a model that has failed to fit its training rows, milder signs count too: dropout of 0.6, a gradient
+    that fades to 0.03 of its size, a `bottleneck` of one or two units, `badly scaled targets`, batch norm's
+    `stale statistics`, weights that shrank from `too much regularisation`, and `too few steps`.
 
     A run is judged by its history as well. Apart from divergence, that takes five epochs.
 
@@ -79,15 +104,48 @@ def diagnose(
     """
     run = subject if isinstance(subject, Run) else None
     if run and all(given is None for given in (x, y, loss, mask)):
-        return Diagnosis(tuple(run_faults(run)))
+        return Diagnosis(tuple(run_faults(run)), had_data=False)
     model = require_model(run.model if run else subject, "diagnose")
     if x is None:
         raise TypeError("to examine a model, diagnose needs x, y and loss: diagnose(model, x, y, loss=...)")
-    faults = network_faults(sample(model, x, y, loss, mask))
-    if run:
-        key = jax.random.key(run.settings.get("seed", 0))
-        fresh = Model(model.net, *model.net.init(key, as_arrays(x, "x", model.columns)), model.columns)
-        untrained = sample(fresh, x, y, loss, mask).trace.loss
-        at_first_step = sample(fresh, x, y, loss, mask, step=0).trace.loss
-        faults += run_faults(run, float(untrained or 0), scheduled=bool(at_first_step != untrained))
-    return Diagnosis(tuple(faults))
+    data = Examined(model, x, y, loss, mask, run)
+    seen = data.sample()
+    fresh, history = _first_weights_and_history(data, run) if run else (None, [])
+    if fault := first_not_finite(seen):
+        return Diagnosis((*badly_scaled_inputs(seen), fault, *history))
+
+    found, held = data.answers(), {output.term.output: output for output in data.answers(held=True)}
+    trained = run is not None or _has_learned_biases(model)
+    verdicts = [Verdict(data, output, held.get(output.term.output)) for output in found if trained]
+    poor = any(verdict.failure for verdict in verdicts)
+    learned = bool(verdicts) and not poor
+    # The default recipe adapts to the data's units. Of a model alone, only the result tells how it was trained.
+    minds_units = not isinstance(run._optimizer, Recipe) if run else not learned
+
+    faults = [*badly_scaled_inputs(seen)] if minds_units else []
+    faults += design_faults(seen, found, poor)
+    faults += network_faults(seen, learned or not minds_units)
+    faults += history
+    if poor:
+        faults += causes.faded_gradient(fresh or seen)
+        faults += causes.stale_statistics(seen, found)
+        faults += causes.badly_scaled_targets(found) if minds_units else []
+        faults += [verdict.unrelated for verdict in verdicts if verdict.unrelated and not faults]
+        faults += causes.moved_weights(run, fresh.model) if run and fresh and not history else []
+    first = [finding for verdict in verdicts for finding in verdict.findings(run, loss)]
+    return Diagnosis(without_repeats([*first, *faults]))
+
+
+def _first_weights_and_history(data: Examined, run: Run) -> tuple[Sample, list[Finding]]:
+    """A trace at fresh weights, and the faults in the history as measured by that."""
+    net, key = run.model.net, jax.random.key(run.settings.get("seed", 0))
+    model = Model(net, *net.init(key, data.batch.x), run.model.columns)
+    fresh, at_first_step = data.sample(model), data.sample(model, step=0)
+    scheduled = bool(at_first_step.trace.loss != fresh.trace.loss)
+    return fresh, run_faults(run, float(fresh.trace.loss or 0), scheduled)
+
+
+def _has_learned_biases(model: Model) -> bool:
+    """New layers start with one or two values in their biases."""
+    biases = (array for path, array in paths.flatten(model.params).items() if path.rpartition("/")[2] == "b")
+    return any(len(np.unique(array)) > 2 for array in biases)

@@ -11,7 +11,7 @@ from jaxnet.core.layer import Context
 from jaxnet.core.paths import Tree
 from jaxnet.gradients.terms import Losses
 from jaxnet.inspection.outline import FlatNode, require_model
-from jaxnet.inspection.sample import Sample, sample
+from jaxnet.inspection.sample import Examined, Sample
 from jaxnet.layers.activations import GELU, LeakyReLU, PReLU, ReLU, Sigmoid, SiLU, Tanh
 from jaxnet.layers.dense import Dense
 from jaxnet.layers.exponential_units import ELU, Softplus
@@ -56,7 +56,7 @@ def explain(model: Model, x: Any, y: Any = None, *, loss: Losses = None, mask: A
     require_model(model, "explain")
     if (rows := count_rows(x=as_arrays(x, "x", model.columns))) != 1:
         raise ValueError(f"explain follows one row, got {rows}. Pass x[:1] and y[:1]")
-    seen = sample(model, x, y, loss, mask, train=False)
+    seen = Examined(model, x, y, loss, mask).sample(train=False)
     count = sum(np.size(leaf) for leaf in jax.tree.leaves((model.params, seen.trace.activations)))
     if count > _MOST_NUMBERS:
         raise ValueError(

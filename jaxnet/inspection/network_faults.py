@@ -10,7 +10,7 @@ from jaxnet.core.config import is_library_code
 from jaxnet.core.layer import Layer
 from jaxnet.core.padding import without_padding
 from jaxnet.core.paths import Tree
-from jaxnet.inspection.findings import Finding
+from jaxnet.inspection.findings import Finding, at_first_node, listed
 from jaxnet.inspection.outline import FlatNode, upstream
 from jaxnet.inspection.sample import Sample
 from jaxnet.layers.activations import ReLU, Sigmoid, Tanh
@@ -29,16 +29,15 @@ _VANISHING, _EXPLODING = 1e-4, 1e3
 _SMALL_INPUT, _LARGE_INPUT, _UNEVEN_INPUTS, _OFF_CENTRE = 0.005, 20, 100, 10
 
 
-def network_faults(seen: Sample) -> list[Finding]:
-    if fault := _first_not_finite(seen):
-        return [*_bad_scales(seen), fault]
-    faults = [*_bad_scales(seen), *_dead_units(seen), *_saturated_units(seen)]
+def network_faults(seen: Sample, learned: bool) -> list[Finding]:
+    """`learned` says that training went well, so that the gradients' sizes have evidently done no harm."""
+    faults = [*_dead_units(seen), *_saturated_units(seen)]
     if not seen.first_gradient:  # the loss is at its very minimum, where all gradients are rightly zero
         return faults
-    return [*faults, *_bad_flow(seen), *_no_gradient(seen)]
+    return [*faults, *(() if learned else _bad_flow(seen)), *_no_gradient(seen)]
 
 
-def _first_not_finite(seen: Sample) -> Finding | None:
+def first_not_finite(seen: Sample) -> Finding | None:
     for path, what, values in _in_order_of_computation(seen):
         if count := _count_bad(values):
             return Finding("not finite", path, f"the first NaN or infinity is in {what} ({count:,} in all)")
@@ -57,7 +56,7 @@ def _in_order_of_computation(seen: Sample) -> Iterator[tuple[str, str, Tree]]:
             real = without_padding(trace.activations[node.path], trace.masks[node.path])
             yield node.path, "its output", real
     for name, mean in trace.raised.items():
-        yield "", f"the raised loss '{name}'", mean
+        yield "", f"the auxiliary loss '{name}'", mean
     yield seen.outputs[-1], "the loss of its output", trace.loss
     for node in reversed(seen.nodes):
         if not _count_bad(trace.gradients[node.path]):
@@ -70,7 +69,7 @@ def _count_bad(tree: Tree) -> int:
     return sum(int((~np.isfinite(leaf)).sum()) for leaf in jax.tree.leaves(tree))
 
 
-def _bad_scales(seen: Sample) -> Iterator[Finding]:
+def badly_scaled_inputs(seen: Sample) -> Iterator[Finding]:
     """Judge what the first weights meet, after any fixed scaling."""
     after_weights: set[str] = set()
     for node in seen.nodes:
@@ -127,7 +126,7 @@ def _dead_units(seen: Sample) -> list[Finding]:
         sparse = (firings == 1).sum() > max(_FEW_UNITS, (~dead).sum() / 5)
         if len(y) >= _FEWEST_VALUES and dead.mean() > _MOST and not sparse:
             faults[node.path] = f"{dead.sum()} of {dead.size} units give 0 for all {len(y):,} inputs"
-    return _at_first_node("dead units", faults)
+    return at_first_node("dead units", faults)
 
 
 def _saturated_units(seen: Sample) -> list[Finding]:
@@ -140,7 +139,7 @@ def _saturated_units(seen: Sample) -> list[Finding]:
         if flat.mean() > _MOST and not harmless:
             where = f"where the slope is under {_FLAT_SLOPE:.0%} of its peak"
             faults[node.path] = f"{flat.mean():.0%} of its values lie {where}"
-    return _at_first_node("saturated units", faults)
+    return at_first_node("saturated units", faults)
 
 
 def _relative_slope(layer: Layer, y: np.ndarray) -> np.ndarray:
@@ -148,14 +147,6 @@ def _relative_slope(layer: Layer, y: np.ndarray) -> np.ndarray:
     if isinstance(layer, ELU):
         return np.where(y > 0, 1, y + layer.alpha)
     return 4 * y * (1 - y) if isinstance(layer, Sigmoid) else 1 - y**2
-
-
-def _at_first_node(kind: str, evidence: dict[str, str]) -> list[Finding]:
-    """One finding for all these nodes, since the later ones often follow from the first."""
-    if not evidence:
-        return []
-    first, *others = evidence
-    return [Finding(kind, first, evidence[first] + (f". Likewise {_listed(others)}" if others else ""))]
 
 
 def _bad_flow(seen: Sample) -> Iterator[Finding]:
@@ -188,8 +179,4 @@ def _no_gradient(seen: Sample) -> Iterator[Finding]:
     idle = {path: node for node, path, _ in weights if node not in excused and not gradients[path].any()}
     if idle:
         last = [*idle.values()][-1]
-        yield Finding("no gradient", last, f"the gradient is exactly 0 for {_listed([*idle])}")
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(f"'{name}'" for name in names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+        yield Finding("no gradient", last, f"the gradient is exactly 0 for {listed([*idle])}")

@@ -12,15 +12,19 @@ from typing import Any
 import numpy as np
 
 from jaxnet.core.extras import require_extra
+from jaxnet.gradients.objective import Batch, is_ragged, rows_of
 from jaxnet.gradients.terms import Losses
 from jaxnet.inspection import plots, tables
 from jaxnet.inspection.diagnose import diagnose
 from jaxnet.inspection.outline import fixed_key
+from jaxnet.inspection.sample import split_of
 from jaxnet.inspection.summary import summary
 from jaxnet.io import places
 from jaxnet.io.places import FilePath
 from jaxnet.losses.base import Loss, unscaled
+from jaxnet.runtime.batching import take
 from jaxnet.runtime.model import Model
+from jaxnet.training.data import read_batch
 from jaxnet.training.run import Run
 
 _PAGE = """<!doctype html>
@@ -57,7 +61,9 @@ def report(
     """Write one HTML page about a run, with its settings, optimiser, diagnosis, scores and learning curves.
 
     Given the data, it adds the gradient flow, a classifier's confusion matrix and the summary, all for the
-    rows that you pass. The page loads no other file and has no script. Titles, settings and names appear
+    rows that you pass. Rows that the run held out get a matrix of their own.
+
+    The page loads no other file and has no script. Titles, settings and names appear
     as text whatever they contain; in pictures they are cut to 40 characters. It needs the `plot` extra.
 
     Args:
@@ -116,9 +122,22 @@ def _sections(
         flow = partial(plots.gradient_flow, run.model, x, y, loss=loss, mask=mask)
         yield "Gradient flow", _picture("gradient flow", flow)
         if _has_one_class_a_row(run.model, x, y, loss, mask):
-            matrix = partial(plots.confusion, run.model, x, y, classes=classes, mask=mask)
-            yield "Confusion matrix", _picture("confusion matrix", matrix, (6, 5))
+            yield "Confusion matrix", "\n".join(_confusion_matrices(run, x, y, mask, classes))
     yield "Network", summary(run.model, x)._repr_html_()
+
+
+def _confusion_matrices(run: Run, x: Any, y: Any, mask: Any, classes: Sequence[Any] | None) -> Iterator[str]:
+    """Pooled with the training rows, the held-out ones would look better than they are."""
+    batch = read_batch(run.model.net, Batch(x, y, None, mask), "", run.model.columns)
+    parts = {"the rows given": batch}
+    if not is_ragged(batch) and (split := split_of(run, rows_of(batch))):
+        parts = {"held-out rows": take(batch, split[1]), "training rows": take(batch, split[0])}
+
+    def draw(title: str, part: Batch, ax: Any) -> None:
+        plots.confusion(run.model, part.x, part.y, classes=classes, mask=part.mask, ax=ax).set_title(title)
+
+    for title, part in parts.items():
+        yield _picture(f"confusion matrix of {title}", partial(draw, title, part), (4.6, 4.4))
 
 
 def _has_one_class_a_row(model: Model, x: Any, y: Any, loss: Losses, mask: Any) -> bool:

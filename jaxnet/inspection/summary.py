@@ -9,7 +9,7 @@ import jax
 from jaxnet.core import paths
 from jaxnet.core.arrays import describe, spec
 from jaxnet.core.errors import require_count
-from jaxnet.core.layer import Layer
+from jaxnet.core.layer import Layer, unwrap
 from jaxnet.core.paths import Tree
 from jaxnet.core.routing import as_tuple
 from jaxnet.gradients.objective import Batch
@@ -118,9 +118,12 @@ def summary(net: Layer | Model, x: Any, *, depth: int | None = None) -> Summary:
 
 
 def _label(node: FlatNode) -> str:
-    label = type(node.layer).__name__
-    if isinstance(node.layer, Attention) and node.layer.adapters:
+    layer = unwrap(node.layer)
+    label = type(layer).__name__
+    if isinstance(layer, Attention) and layer.adapters:
         label += " with LowRank"
+    if layer is not node.layer:
+        label += " with an intervention"
     return label if node.owner == node.path else f"{label} (shares {node.owner})"
 
 

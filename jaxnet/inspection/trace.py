@@ -1,9 +1,10 @@
 """Every value of the forward sweep and every gradient of the backward sweep, by path."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
 import jax
 from jaxtyping import PRNGKeyArray
@@ -11,16 +12,21 @@ from jaxtyping import PRNGKeyArray
 from jaxnet.core import paths, walk
 from jaxnet.core.arrays import as_jax, floats
 from jaxnet.core.context import LAST_STEP, Scoring
+from jaxnet.core.errors import suggest
 from jaxnet.core.graph import Graph, Record, is_graph
 from jaxnet.core.layer import Context, Layer, Params, Pass, State, as_mask
 from jaxnet.core.paths import Tree
 from jaxnet.core.routing import as_tuple, pick, zero_filled
 from jaxnet.gradients.objective import Batch, Objective, Scalar, make_objective
 from jaxnet.gradients.terms import Losses
+from jaxnet.inspection.inner import Recorder, inner_gradients
 from jaxnet.inspection.outline import as_graph, require_model
+from jaxnet.inspection.sites import Patterns, as_patterns
 from jaxnet.layers.shaping import FlattenForLoss
+from jaxnet.runtime.device import tracing
 from jaxnet.runtime.inputs import as_arrays
 from jaxnet.runtime.model import Model
+from jaxnet.runtime.programs import Program
 
 
 @jax.tree_util.register_dataclass
@@ -29,7 +35,7 @@ class Trace:
     """One batch's way through a network and back, as `jn.trace` gives it. Paths are in running order.
 
     Args:
-        activations: the network's inputs, by name, and the output of every node, by path.
+        activations: the network's inputs, by name, and every node's inner values and output, by path.
         inputs: what each node was given.
         masks: where each activation is real, or None if it has no padding.
         loss: the mean loss, including auxiliary losses. None if there is no loss.
@@ -60,17 +66,20 @@ def trace(
     sample_weight: Tree = None,
     train: bool = False,
     key: PRNGKeyArray | None = None,
+    only: Patterns | None = None,
 ) -> Trace:
-    """Run a batch through a model and back, and keep every node's output and every gradient.
+    """Run a batch through a model and back, and keep every value and every gradient.
 
     The loss is the one that `fit` minimises, without a penalty: the mean of `loss`, plus whatever layers
-    raise with `add_loss`. If there is neither, you get the activations alone. Gradients come from each
+    add with `add_loss`. If there is neither, you get the activations alone. Gradients come from each
     layer's own `backward`, including one that you wrote. This is a pure function, so `jax.jit` and
     `jax.vmap` apply.
 
-    A recurrent or attention layer is one node: its gates and attention weights are not listed. Shared weights
-    have one gradient, the sum over their uses, at the node that owns them. A model that is a lone layer is
-    traced as `Sequential(layer)`.
+    Below the path of an `Attention`, `LSTM` or `GRU` lie its inner values, such as `pattern` or `forget_gate`,
+    and below your own layer those that it names with `Context.expose`. Their gradients come from `jax.vjp`.
+
+    Shared weights have one gradient, the sum over their uses, at the node that owns them. A model that is a
+    lone layer is traced as `Sequential(layer)`.
 
     Args:
         model: a `Model`, such as `run.model`.
@@ -81,6 +90,8 @@ def trace(
         sample_weight: how much each row counts, of shape `(rows,)`.
         train: whether to run in training mode, with dropout and the batch's own statistics.
         key: for layers that draw random numbers.
+        only: a path or several, in which `*` stands for any text. Only those values and parameters are kept.
+            The pass is then compiled, and frees the others as it goes.
 
     Returns:
         A `Trace`, with the dicts `activations`, `inputs`, `masks`, `gradients` and `param_gradients` by
@@ -105,7 +116,32 @@ def trace(
         x = as_arrays(x, "x", model.columns, keep_on_device=True)
         y = None if y is None else as_arrays(y, "y", model.columns, keep_on_device=True)
     x = as_jax(x)
-    return sweeps(objective, train, model, Batch(x, as_jax(y), as_jax(sample_weight), as_mask(mask, x)), key)
+    batch = Batch(x, as_jax(y), as_jax(sample_weight), as_mask(mask, x))
+    if only is None:
+        return sweeps(objective, train, model, batch, key, recorder=Recorder(lambda _: True))
+    code, arrays = (objective, train, model.net, as_patterns(only, "trace")), (model.params, model.state)
+    return chosen(code, *arrays, batch, key) if tracing() else Program(chosen, code)(*arrays, batch, key)
+
+
+def chosen(code: Any, params: Params, state: State, batch: Batch, key: Any) -> Trace:
+    """The part of a trace whose paths match some patterns."""
+    objective, train, net, patterns = code
+
+    def wanted(path: str) -> bool:
+        return any(fnmatchcase(path, pattern) for pattern in patterns)
+
+    recorder = Recorder(wanted)
+    whole = sweeps(objective, train, Model(net, params, state), batch, key, recorder=recorder)
+    found = [*whole.activations, *whole.param_gradients]
+    for pattern in patterns:
+        if not any(fnmatchcase(path, pattern) for path in found):
+            others = [*found, *(path for path in recorder.offered if not wanted(path))]
+            raise ValueError(f"trace: the model has no value '{pattern}' to show. {suggest(pattern, others)}")
+    kept = {
+        name: OrderedDict((path, value) for path, value in getattr(whole, name).items() if wanted(path))
+        for name in ("activations", "inputs", "masks", "gradients", "param_gradients")
+    }
+    return replace(whole, **kept)
 
 
 def objective_of(model: Model, y: Any, loss: Losses) -> Objective:
@@ -124,15 +160,21 @@ def sweeps(
     batch: Batch,
     key: PRNGKeyArray | None,
     step: Any = LAST_STEP,
+    recorder: Recorder | None = None,
 ) -> Trace:
-    """The forward sweep and, if there is an objective with any loss, the backward one."""
+    """The forward sweep and, if there is an objective with any loss, the backward one.
+
+    Args:
+        recorder: for the inner values, which are otherwise left out.
+    """
     scoring = objective.scoring(model.params, model.state, batch, step=step) if objective else Scoring(step)
     net, model = as_graph(model)
     if objective:
         net = _with_masks_for(objective, net)
-    ctx = Context(train, key, batch.mask, scoring=scoring)
+    ctx = Context(train, key, batch.mask, scoring=scoring, taps=(recorder,) if recorder else ())
     done = net.run(model.params, model.state, batch.x, ctx)
-    forward = _forward(net, done.cache)
+    nodes = [*_nodes(net, done.cache, recorder.below if recorder else lambda _: {})]
+    forward = _forward(net, done.cache, nodes)
     if objective is None or not (objective.terms or ctx.aux_losses):
         return forward
 
@@ -144,6 +186,12 @@ def sweeps(
     for one in ctx.aux_losses:
         aux_means[str(one.name)] = aux_means.get(one.name, 0) + one.mean(scoring)
     dparams, found = _backward(net, model.params, done.cache, dy)
+    for node in nodes:
+        if node.inner:
+            arrays = (paths.get(tree, walk.owner(net, node.path)) for tree in (model.params, model.state))
+            own, values = ctx.at(node.path, node.input_mask), {p: v for p, (v, _) in node.inner.items()}
+            doutput = zero_filled(node.output, found.get(node.path))
+            found |= inner_gradients(node.layer, *arrays, node.input, own, values, doutput)
     return replace(
         forward,
         loss=loss + ctx.aux_total() if ctx.aux_losses else loss,
@@ -179,22 +227,37 @@ class _Outputs(Layer):
         return dy, None
 
 
-def _forward(net: Graph, cache: Record) -> Trace:
+class _Visit(NamedTuple):
+    """A node in one pass. `inner` has the value and mask at each path inside it."""
+
+    path: str
+    layer: Layer
+    input: Tree
+    input_mask: Tree
+    output: Tree
+    mask: Tree
+    inner: dict[str, tuple[Tree, Tree]]
+
+
+def _forward(net: Graph, cache: Record, nodes: list[_Visit]) -> Trace:
     # JAX would sort the keys of plain dicts.
     found = Trace(OrderedDict(), OrderedDict(), OrderedDict())
     for name in as_tuple(net.inputs):
         found.activations[name], found.masks[name] = cache.values[name], cache.masks[name]
-    for path, given, output, mask in _nodes(net, cache):
-        found.inputs[path], found.activations[path], found.masks[path] = given, output, mask
+    for node in nodes:
+        found.inputs[node.path] = node.input
+        for path, (value, mask) in (node.inner | {node.path: (node.output, node.mask)}).items():
+            found.activations[path], found.masks[path] = value, mask
     return found
 
 
-def _nodes(net: Layer, cache: Record, prefix: str = "") -> Iterator[tuple[str, Tree, Tree, Tree]]:
-    """The path of every node, with its input, its output and its output's mask."""
+def _nodes(net: Layer, cache: Record, below: Callable[[str], Tree], prefix: str = "") -> Iterator[_Visit]:
     for node in net.nodes if is_graph(net) else ():
         path = paths.join(prefix, node.name)
-        yield from _nodes(node.layer, cache.caches[node.name], path)
-        yield path, pick(cache.values, node.inputs), cache.values[node.name], cache.masks[node.name]
+        yield from _nodes(node.layer, cache.caches[node.name], below, path)
+        given = pick(cache.values, node.inputs), pick(cache.masks, node.inputs)
+        inner = {} if is_graph(node.layer) else below(path)
+        yield _Visit(path, node.layer, *given, cache.values[node.name], cache.masks[node.name], inner)
 
 
 def _backward(net: Graph, params: Params, cache: Record, dy: Tree) -> tuple[Params, dict[str, Tree]]:

@@ -24,6 +24,7 @@ from jaxnet.layers.sequences import Mask
 Heads = Float[Array, "rows heads positions size"]
 Weights = Float[Array, "rows heads queries keys"]
 Gradients = tuple[Heads, Heads, Heads, Weights | None]
+Expose = Callable[[Weights, Any], Weights] | None
 
 _MOST_KEPT = 256 * 256  # weights in one head
 _BLOCK = 128  # queries
@@ -67,15 +68,19 @@ class Attended(NamedTuple):
 
 
 def attend(
-    queries: Queries, memory: Memory, causal: bool, dropout: Dropout, ctx: Context
+    queries: Queries, memory: Memory, causal: bool, dropout: Dropout, ctx: Context, expose: Expose = None
 ) -> tuple[Heads, Attended]:
-    """Each query's mixture of the values that it sees, or zeros if it sees none."""
+    """Each query's mixture of the values that it sees, or zeros if it sees none.
+
+    Args:
+        expose: is given all the weights at once, with where they are visible, and returns those to use.
+    """
     length = queries.q.shape[2]
     if causal:
         queries = queries._replace(last=jnp.arange(length)[None, None, :, None])
     cache = Attended(queries, memory, ctx)
-    if following.get() or length <= _BLOCK or length * memory.k.shape[2] <= _MOST_KEPT:
-        mixed, kept = _forward(queries, memory, dropout, ctx)
+    if expose or following.get() or length <= _BLOCK or length * memory.k.shape[2] <= _MOST_KEPT:
+        mixed, kept = _forward(queries, memory, dropout, ctx, expose)
         return mixed, cache._replace(kept=kept)
     if kernel := _kernel(cache, causal, dropout):
         return kernel(queries.q, memory.k, memory.v), cache
@@ -126,10 +131,14 @@ def _kernel(cache: Attended, causal: bool, dropout: Dropout) -> Callable[..., He
     return None if drops or jax.tree.leaves(extras) else fused_kernel(queries.q, memory.k, causal)
 
 
-def _forward(queries: Queries, memory: Memory, dropout: Dropout, ctx: Context) -> tuple[Heads, _Kept]:
+def _forward(
+    queries: Queries, memory: Memory, dropout: Dropout, ctx: Context, expose: Expose = None
+) -> tuple[Heads, _Kept]:
     scores = _by_head("rhqd,rhkd->rhqk", queries.q, memory.k)
     scores = scores if queries.bias is None else scores + queries.bias
-    weights = _softmax(scores, _visible(queries, memory))
+    visible = _visible(queries, memory)
+    weights = _softmax(scores, visible)
+    weights = expose(weights, visible) if expose else weights
     dropped, _, cache = dropout.forward({}, {}, weights, ctx)
     return _by_head("rhqk,rhkd->rhqd", dropped, memory.v), _Kept(weights, dropped, cache)
 

@@ -12,7 +12,9 @@ from jaxnet import initializers
 from jaxnet.core.arrays import describe, is_float, masked, operand
 from jaxnet.core.errors import ShapeError, require_count
 from jaxnet.core.layer import Context, Initializer, Layer, Params, State, fold_name
-from jaxnet.layers.attending import Heads, Memory, Queries, attend, attend_backward, sum_to
+from jaxnet.core.paths import join
+from jaxnet.core.taps import Site, tapped
+from jaxnet.layers.attending import Heads, Memory, Queries, Weights, attend, attend_backward, sum_to
 from jaxnet.layers.dense import Dense
 from jaxnet.layers.dropout import Dropout
 from jaxnet.layers.low_rank import LowRank
@@ -57,6 +59,10 @@ class Attention(Layer):
       where the query may see the key, and floats are added to the scores.
 
     Padding is never attended to, and a query with nothing to attend to gives the bias of `output`.
+
+    `jn.trace` and `jn.intervene` reach five values below the node. `query`, `key` and `value` are $Q$, $K$
+    and $V$ after any rotation, and `heads` has the heads' results; these are `(rows, positions, heads, d)`.
+    `pattern` is the softmax before any dropout, as `(rows, heads, queries, keys)`.
 
     Args:
         heads: the number of heads, each of which attends in its own way.
@@ -163,7 +169,8 @@ class Attention(Layer):
         """The first half of `forward`: the keys and values, which generation keeps from token to token."""
         x, heads = masked(given.memory, given.memory_mask), self.kv_heads or self.heads
         k, v = (_split(self._project(name, params, x, ctx, cache), heads) for name in ("key", "value"))
-        k, w = rotated(k, places, self.rotary), params["key"]["w"]
+        k = _exposed("key", rotated(k, places, self.rotary), given.memory_mask, ctx)
+        v, w = _exposed("value", v, given.memory_mask, ctx), params["key"]["w"]
         return Memory(operand(k, w), operand(v, w), given.memory_mask)
 
     def recall(
@@ -181,7 +188,7 @@ class Attention(Layer):
         With `kept`, the memory is generation's: it holds place 0, 1, 2 and so on, perhaps beyond the queries.
         """
         q = self._project("query", params, masked(given.queries, given.query_mask), ctx, cache)
-        q = rotated(_split(q, self.heads), places, self.rotary)
+        q = _exposed("query", rotated(_split(q, self.heads), places, self.rotary), given.query_mask, ctx)
         masks = [_by_heads(p) for p in given.pairs if not is_float(p)]
         biases = [_by_heads(p) for p in given.pairs if is_float(p)]
         queries = Queries(
@@ -190,7 +197,10 @@ class Attention(Layer):
             functools.reduce(jnp.logical_and, masks) if masks else None,
             _at_real_queries(functools.reduce(jnp.add, biases), given) if biases else None,
         )
-        mixed, cache["attend"] = attend(queries, memory, self.causal and not kept, Dropout(self.dropout), ctx)
+        causal, dropout = self.causal and not kept, Dropout(self.dropout)
+        expose = functools.partial(_exposed_pattern, given, ctx) if ctx.is_tapped("pattern") else None
+        mixed, cache["attend"] = attend(queries, memory, causal, dropout, ctx, expose)
+        mixed = _exposed("heads", mixed, given.query_mask, ctx)
         return self._project("output", params, _merge(mixed), ctx, cache)
 
     def output_mask(self, mask: Any, x: Any, y: Sequences) -> Mask:
@@ -199,6 +209,10 @@ class Attention(Layer):
     @property
     def suited_initializer(self) -> Initializer:
         return initializers.glorot
+
+    @property
+    def inner_values(self) -> tuple[str, ...]:
+        return "key", "value", "query", "pattern", "heads"
 
     def projection(self, name: str, features: int) -> Layer:
         """The layer `query`, `key`, `value` or `output`."""
@@ -235,6 +249,22 @@ class Attention(Layer):
 
     def _scale(self, q: Heads) -> float:
         return q.shape[-1] ** -0.5 if self.scale is None else self.scale
+
+
+def _exposed(name: str, x: Heads, mask: Mask, ctx: Context) -> Heads:
+    """Users see the positions before the heads, as they come first in every other value."""
+    if not ctx.is_tapped(name):
+        return x
+    return tapped(ctx.taps, Site(join(ctx.path, name), mask, axes=(1,)), x.swapaxes(1, 2)).swapaxes(1, 2)
+
+
+def _exposed_pattern(given: Inputs, ctx: Context, pattern: Weights, visible: Any) -> Weights:
+    real = None
+    if given.query_mask is not None or given.memory_mask is not None:
+        queries = True if given.query_mask is None else given.query_mask[:, None, :, None]
+        keys = True if given.memory_mask is None else given.memory_mask[:, None, None, :]
+        real = jnp.broadcast_to(queries & keys, pattern.shape)
+    return tapped(ctx.taps, Site(join(ctx.path, "pattern"), real, (2, 3), visible), pattern)
 
 
 def _split(x: Sequences, heads: int) -> Heads:

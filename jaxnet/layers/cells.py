@@ -1,5 +1,6 @@
 """Cells: single steps of recurrent layers. Gates lie side by side in the weights, in PyTorch's order."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -20,6 +21,8 @@ Vectors = Float[Array, "rows features"]
 Pair = tuple[Vectors, Vectors]
 Steps = Float[Array, "*positions rows features"]
 Gradients = tuple[Params, Any, Vectors]
+Expose = Callable[[str, Vectors], Vectors]
+"""Is given each of a step's inner values by name, and returns the value to go on with."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,7 @@ class Gated(Cell):
     """
 
     first_biases: ClassVar[tuple[float, ...]]
+    inner_values: ClassVar[tuple[str, ...]] = ()
 
     def init(self, key: PRNGKeyArray, x: Any) -> Params:
         b = jnp.repeat(jnp.array(self.first_biases, float_type(x)), self.features)
@@ -144,6 +148,10 @@ def _weights_backward(
     return {"w": dw, "u": du, "b": sum_leading(dinput)}, input_gradient(w, dinput)
 
 
+def _as_it_is(name: str, value: Vectors) -> Vectors:
+    return value
+
+
 def _sigmoid(z: Vectors) -> Vectors:
     return (1 + jnp.tanh(z / 2)) / 2  # on a CPU, tanh costs less than exp and a division
 
@@ -171,16 +179,20 @@ class GRUCell(Gated):
     """h' = z h + (1 - z) n, where n = tanh(x w + b + r (h u + reset_b)) and r and z are gates."""
 
     first_biases = (0, 0, 0)
+    inner_values = "reset_gate", "update_gate"
     backward = _in_halves
 
     def init(self, key: PRNGKeyArray, x: Any) -> Params:
         return super().init(key, x) | {"reset_b": jnp.zeros(self.features, float_type(x))}
 
-    def step(self, params: Params, state: Vectors, x: Vectors) -> tuple[Vectors, Any]:
+    def step(
+        self, params: Params, state: Vectors, x: Vectors, expose: Expose = _as_it_is
+    ) -> tuple[Vectors, Any]:
         features_of(x, len(params["w"]))
         xr, xz, xn = jnp.hsplit(affine(x, params["w"], Finish(params["b"])), 3)
         hr, hz, hn = jnp.hsplit(affine(state, params["u"]), 3)
-        r, z, hn = _sigmoid(xr + hr), _sigmoid(xz + hz), hn + params["reset_b"][None]
+        r, z = expose("reset_gate", _sigmoid(xr + hr)), expose("update_gate", _sigmoid(xz + hz))
+        hn = hn + params["reset_b"][None]
         n = jnp.tanh(xn + r * hn)
         return n + z * (state - n), (r, z, n, hn)
 
@@ -202,16 +214,18 @@ class LSTMCell(Gated):
     """c' = f c + i g and h' = o tanh(c'), with the state (h, c). The forget gate f starts out mostly open."""
 
     first_biases = (0, 1, 0, 0)
+    inner_values = "input_gate", "forget_gate", "output_gate", "cell"
     backward = _in_halves
 
     def start(self, zeros: Vectors) -> Pair:
         return zeros, zeros
 
-    def step(self, params: Params, state: Pair, x: Vectors) -> tuple[Pair, Any]:
+    def step(self, params: Params, state: Pair, x: Vectors, expose: Expose = _as_it_is) -> tuple[Pair, Any]:
         h, c = state
         i, f, g, o = jnp.hsplit(_net_input(params, h, x), 4)
         i, f, g, o = _sigmoid(i), _sigmoid(f), jnp.tanh(g), _sigmoid(o)
-        c = f * c + i * g
+        i, f, o = expose("input_gate", i), expose("forget_gate", f), expose("output_gate", o)
+        c = expose("cell", f * c + i * g)
         return (o * jnp.tanh(c), c), (i, f, g, o)
 
     def gates_backward(self, ut: Array, state: Pair, cache: Any, dnext: Pair) -> tuple[Pair, Any]:

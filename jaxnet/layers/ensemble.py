@@ -44,7 +44,8 @@ class Committee(Layer):
     def run(self, params: Params, state: State, x: Tree, ctx: Context) -> Pass:
         def stacked(index: int, net: Layer) -> tuple[Tree, Tree]:
             def member(arrays: tuple[Params, State]) -> tuple[Tree, Tree]:
-                done = net.run(*arrays, x, ctx.at(str(index), ctx.mask, train=False).anew(scoring=None))
+                inner = ctx.at(str(index), ctx.mask, train=False).anew(scoring=None, taps=())
+                done = net.run(*arrays, x, inner)
                 return done.y, done.mask
 
             return jax.lax.map(member, (params[str(index)], state[str(index)]))

@@ -14,6 +14,7 @@ from jaxnet.core.errors import ShapeError, require_count
 from jaxnet.core.layer import Context, Initializer, Layer, Params, State, fold_name
 from jaxnet.core.paths import Tree
 from jaxnet.layers.cells import Cell, Gated, GRUCell, LSTMCell, RNNCell
+from jaxnet.layers.gate_taps import GateTaps
 from jaxnet.layers.sequences import Mask, Sequences, require_sequences
 
 
@@ -61,14 +62,19 @@ class _Scan(Layer):
         wide = jax.tree.map(lambda p: p.astype(jnp.float32) if _is_narrow(p) else p, params)
 
         def step(before: Tree, inputs: Tree) -> tuple[Tree, Tree]:
-            x, real = inputs
+            x, real, for_taps = inputs
             own = jax.tree.map(lambda w, p: w.astype(p.dtype) if _is_narrow(p) else p, wide, params)
-            after, cache = cell.step(own, before, x)
+            after, cache, inner = gates.step(cell, own, before, x, for_taps)
             after = _select(real, _like(before, after, "step to return (state, cache) with a state"), before)
-            return after, (_output(after), before, cache)
+            return after, (_output(after), before, cache, inner)
 
+        gates = GateTaps(
+            self.inner_values, jax.ShapeDtypeStruct((*x.shape[:2], cell.features), dtype), mask, ctx
+        )
         x, real = masked(x, mask).astype(dtype).swapaxes(0, 1), None if mask is None else mask.T
-        final, (outputs, states, caches) = jax.lax.scan(step, start, (x, real), reverse=self.reverse)
+        inputs = x, real, gates.inputs
+        final, (outputs, states, caches, inner) = jax.lax.scan(step, start, inputs, reverse=self.reverse)
+        gates.read(inner)
         y = outputs.swapaxes(0, 1) if self.return_sequences else _output(final)
         y = {"output": y, "state": final} if self.return_state else y
         return y, state, (_Steps(states, x, caches, real), given)
@@ -112,6 +118,10 @@ class _Scan(Layer):
     @property
     def suited_initializer(self) -> Initializer:
         return initializers.glorot
+
+    @property
+    def inner_values(self) -> tuple[str, ...]:
+        return self._cell.inner_values if isinstance(self._cell, Gated) else ()
 
 
 def _unpack(x: Any, mask: Any) -> tuple[Sequences, tuple[Tree, ...], Mask]:
@@ -248,6 +258,9 @@ class GRU(_Standard):
     $\sigma$ is the sigmoid. The state $h$ is the output. It starts at zero, and passes through padding
     unchanged. This is PyTorch's GRU, with its two biases for $r$ and for $z$ joined into one.
 
+    `jn.trace` and `jn.intervene` reach $r$ and $z$ below the node, as `reset_gate` and `update_gate` of the
+    shape `(rows, positions, features)`.
+
     Args:
         features: the width of the state.
         return_sequences: whether to give the output at every position, not only after the last real one.
@@ -283,6 +296,9 @@ class LSTM(_Standard):
     $\sigma$ is the sigmoid, and $h$ the output. The state is the pair `(h, c)`. It starts at zero, and passes
     through padding unchanged. The bias of the forget gate $f$ starts at 1, so that a new layer mostly
     remembers. This is PyTorch's LSTM, with its two biases joined into one.
+
+    `jn.trace` and `jn.intervene` reach `input_gate`, `forget_gate` and `output_gate`, after the sigmoid, and
+    the memory `cell` below the node. Each has the shape `(rows, positions, features)`.
 
     Args:
         features: the width of $h$ and of $c$.
@@ -347,7 +363,7 @@ class Bidirectional(Layer):
             raise ShapeError(f"expected a pair of states, one for each direction, got {describe(given[0])}")
         inputs = [(sequences, start) for start in given[0]] if given else [x, x]
         ahead, back = (
-            layer.run(params[name], {}, own, ctx)
+            layer.run(params[name], {}, own, ctx.at(name, ctx.mask))
             for (name, layer), own in zip(self._directions, inputs, strict=True)
         )
         if self.layer.return_state:
@@ -384,6 +400,10 @@ class Bidirectional(Layer):
     @property
     def input_weights(self) -> tuple[str, ...]:
         return ("forward", "reverse") if self.layer.input_weights else ()
+
+    @property
+    def inner_values(self) -> tuple[str, ...]:
+        return tuple(f"{way}/{name}" for way, layer in self._directions for name in layer.inner_values)
 
     @property
     def _directions(self) -> tuple[tuple[str, _Scan], ...]:

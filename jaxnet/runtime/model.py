@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from jaxnet.core import markup
 from jaxnet.core.errors import require_count
 from jaxnet.core.layer import Layer, Params, State, Symbolic
 from jaxnet.core.reuse import as_layer
@@ -85,6 +86,9 @@ class Model:
         x, mask = checked_inputs(self.net, x, mask, columns=self.columns, keep_on_device=stays)
         outputs = forward_of(self)(self.params, self.state, x, mask, key, batch_size, stays)
         return jax.device_put(outputs) if from_jax and not stays else outputs
+
+    def _repr_html_(self) -> str:
+        return markup.network(self.net, self.params, "<b>Model</b>")
 
     def __repr__(self) -> str:
         return f"Model of {sum(np.size(p) for p in jax.tree.leaves(self.params)):,} parameters: {self.net!r}"

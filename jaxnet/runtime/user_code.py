@@ -19,6 +19,7 @@ from jaxnet.core import axes, lookups, traces, walk
 from jaxnet.core.arrays import floats, spec, with_rows
 from jaxnet.core.config import changed, is_builtin, is_library_code, is_users, parts
 from jaxnet.core.graph import is_graph
+from jaxnet.core.intervention import Intervened
 from jaxnet.core.layer import Context, Layer, Params, Pass, State, Wrapper, is_wrapper
 from jaxnet.core.operations import Reach
 from jaxnet.core.paths import Tree
@@ -165,8 +166,11 @@ def without_effects(code: Any, function: Callable[..., Tree]) -> Callable[..., T
 
 
 def observed(net: Layer, observer: Observer) -> Layer:
-    """The network, showing `observer` each unit before it runs. A user's own graph or wrapper is one unit."""
-    if is_builtin(net) and is_wrapper(net):
+    """The network, showing `observer` each unit before it runs.
+
+    A user's own graph or wrapper is one unit, and so is a layer together with an intervention in it.
+    """
+    if is_builtin(net) and is_wrapper(net) and not isinstance(net, Intervened):
         return changed(net, layer=observed(net.layer, observer))  # pyright: ignore[reportAttributeAccessIssue]
     if is_builtin(net) and is_graph(net):
         return walk.map_nodes(net, lambda node: observed(node.layer, observer))

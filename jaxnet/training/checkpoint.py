@@ -14,7 +14,7 @@ import optax
 import jaxnet
 from jaxnet.core import paths, traces, walk
 from jaxnet.core.config import changed
-from jaxnet.core.layer import Layer, Weights, unwrap
+from jaxnet.core.layer import Layer, Weights
 from jaxnet.gradients import optimizers
 from jaxnet.gradients.objective import Batch, rows_of
 from jaxnet.io import archive, migrations, places, run_file
@@ -343,7 +343,7 @@ def _describe_outcome(jobs: Sequence[Job]) -> dict[str, str]:
 
 def _describe_network(net: Layer) -> dict[str, str]:
     def wiring(layer: Any) -> str:
-        layer = unwrap(layer)
+        layer = walk.without_wrappers(layer)
         return f"Graph({layer.inputs} -> {layer.outputs})" if hasattr(layer, "nodes") else as_text(layer)
 
     found = {}

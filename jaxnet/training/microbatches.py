@@ -84,7 +84,7 @@ def accumulated_gradient(
 
 
 def _with_draws_in_place(net: Layer, plan: Plan) -> Layer:
-    return walk.rewrite(
+    return walk.rewrite_wrapped(
         net, lambda path, layer: _InPlace(layer, plan.microbatches) if path in plan.indexed_units else layer
     )
 

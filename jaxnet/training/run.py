@@ -3,18 +3,21 @@
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from html import escape
 from typing import Any, Literal, cast
 
 import jax
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxnet.core import markup
 from jaxnet.core.config import changed
 from jaxnet.core.layer import Layer
 from jaxnet.io import migrations, model_file, run_file
 from jaxnet.io.places import FilePath
 from jaxnet.io.run_file import SavedRun
 from jaxnet.runtime.model import Model
+from jaxnet.runtime.sketch import sketches
 from jaxnet.training.recipe import Recipe
 from jaxnet.training.step import TrainState
 
@@ -102,6 +105,14 @@ class Run:
         """With the setup too, except in a callback, which would print it again and again."""
         setup = {} if self.stopped == "running" else self.setup
         return "\n".join([repr(self), *(f"  {name}: {value}" for name, value in setup.items())])
+
+    def _repr_html_(self) -> str:
+        facts = (
+            f"<div>{escape(f'{name}: {value}')}</div>" for name, value in (self.setup | self.settings).items()
+        )
+        model = markup.network(self.model.net, self.model.params, "<b>model</b>", is_open=False)
+        parts = *sketches(self.history), markup.folded("<b>setup</b>", facts), model
+        return markup.folded(f"<code>{escape(repr(self))}</code>", parts, is_open=True)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled run lacks what a saved one does: the functions that made it cannot be pickled."""

@@ -249,3 +249,37 @@ def test_what_a_trace_does_not_show_is_refused():
     flipping.defvjp(lambda x: (x, None), lambda _, dy: (dy[:, ::-1],))
     assert not is_accepted(through_ref)
     assert not is_accepted(lambda x: flipping(shift(x)))
+
+
+def scanned_distance(x):
+    def step(before, now):
+        return now, jnp.linalg.norm(now - before, axis=-1, keepdims=True) * now
+
+    return lax.scan(step, jnp.zeros_like(x[:, 0]), x.swapaxes(0, 1))[1].swapaxes(0, 1)
+
+
+SINGULAR_IN_PADDING = {
+    "distance": lambda x, w: jnp.linalg.norm((x - shift(x)) @ w, axis=-1, keepdims=True),
+    "scan": lambda x, w: scanned_distance(x @ w),
+    "logarithm": lambda x, w: jax.nn.softmax(jnp.log((x - shift(x)) ** 2) @ w) * w[None, :1],
+}
+
+
+@pytest.mark.parametrize(
+    "name", ["distance", *(pytest.param(n, marks=pytest.mark.slow) for n in ("scan", "logarithm"))]
+)
+def test_a_singularity_in_the_padding_stays_out_of_the_gradients(name):
+    unit = jn.Function(
+        lambda p, x: SINGULAR_IN_PADDING[name](x, p["w"]), lambda key, x: {"w": jnp.asarray(KERNEL[0])}
+    )
+    net = jn.Sequential(jn.Dense(4), unit, jn.GlobalAveragePool())
+    params = initial(net, X).params
+
+    def alone(params):
+        rows = [net.apply(params, {}, X[row, real][None])[0] for row, real in enumerate(MASK)]
+        return (jnp.concatenate(rows) ** 2).sum(-1).mean()
+
+    expected = jax.jit(jax.grad(alone))(params)
+    for path in "manual", "autodiff":
+        step = jax.jit(jn.value_and_grad(net, lambda y: (y**2).sum(-1), backprop=path))
+        assert_close(step(params, {}, X, mask=MASK)[1], expected, 1e-3)

@@ -4,15 +4,14 @@ import math
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
 
 from jaxnet.core import paths
 from jaxnet.core.errors import ShapeError, suggest
 from jaxnet.core.layer import Layer
 from jaxnet.gradients.terms import Losses
 from jaxnet.inspection.outline import require_model
-from jaxnet.inspection.plots.style import Axes, axes, colour, name_ticks, plain, signed_image
-from jaxnet.inspection.sample import sample
+from jaxnet.inspection.plots.style import Axes, axes, colour, mosaic, name_ticks, plain, signed_image
+from jaxnet.inspection.sample import Examined
 from jaxnet.inspection.summary import summary
 from jaxnet.runtime.model import Model
 
@@ -93,18 +92,9 @@ def weights(model: Model, path: str, *, shape: tuple[int, ...] | None = None, ax
         ax.set(xlabel="unit", ylabel="input", title=plain(path))
     else:
         tiles = np.moveaxis(w.mean(axis=-2), -1, 0)[:_MOST_TILES]
-        signed_image(ax, _mosaic(tiles.reshape(len(tiles), -1, tiles.shape[-1])), "weight")
+        signed_image(ax, mosaic(tiles.reshape(len(tiles), -1, tiles.shape[-1])), "weight")
         ax.set(xticks=[], yticks=[], xlabel=f"{len(tiles)} of {w.shape[-1]} units", title=plain(path))
     return ax
-
-
-def _mosaic(tiles: Float[np.ndarray, "tiles height width"]) -> Float[np.ndarray, "rows columns"]:
-    """The tiles in reading order, with NaN between them."""
-    count, height, width = tiles.shape
-    across = math.ceil(math.sqrt(count))
-    padded = np.pad(tiles, [(0, -count % across), (0, 1), (0, 1)], constant_values=np.nan)
-    grid = padded.reshape(-1, across, height + 1, width + 1).swapaxes(1, 2)
-    return grid.reshape(-1, across * (width + 1))[:-1, :-1]
 
 
 def gradient_flow(
@@ -145,7 +135,7 @@ def gradient_flow(
         [0.25, 1.0]
     """
     require_model(model, "gradient_flow")
-    flow = sample(model, x, y, loss, mask).flow
+    flow = Examined(model, x, y, loss, mask).sample().flow
     ax, sizes = axes(ax), np.array([*flow.values()])
     shade, reached = colour(len(ax.lines)), sizes > 0
     ax.plot(np.where(reached, sizes, np.nan), ".-", color=shade, label=plain(label))

@@ -1,4 +1,4 @@
-"""Pictures of what a model answers, and of what in the input it answers to."""
+"""Pictures of what a model answers, and of what its units look for."""
 
 import math
 from collections.abc import Sequence
@@ -14,21 +14,17 @@ from jaxnet.core.arrays import describe, float_type
 from jaxnet.core.errors import ShapeError
 from jaxnet.core.targets import aligned, are_labels, is_class
 from jaxnet.inspection.outline import ends_in_sigmoid, fixed_key, require_model
+from jaxnet.inspection.plots.evidence import Shape, checked_unit, draw_input
 from jaxnet.inspection.plots.style import (
     Axes,
     axes,
     class_names,
-    colour,
     name_ticks,
     plain,
-    signed_image,
-    whole_ticks,
 )
 from jaxnet.runtime.inputs import as_arrays, checked_inputs, count_rows, refuse
 from jaxnet.runtime.model import Model
 from jaxnet.runtime.surgery import cut
-
-Shape = tuple[int, ...] | None
 
 _MOST_COUNTS_WRITTEN = 15
 _STARTS, _ASCENT_STEPS = 8, 200
@@ -95,40 +91,6 @@ def confusion(
     return ax
 
 
-def saliency(
-    model: Model, x: Any, *, output: int | None = None, shape: Shape = None, ax: Axes | None = None
-) -> Axes:
-    r"""Which parts of one input an output is sensitive to: the gradient $\partial y_k / \partial x$.
-
-    Features are drawn as bars. An image is drawn with the strongest channel at each pixel.
-
-    Args:
-        model: a `Model` whose input is one array of quantities, and not of ids.
-        x: one row, of shape `(1, ...)`.
-        output: the index $k$ of the output. By default, the highest one.
-        shape: that of the image, if the row is a flattened one.
-        ax: the axes to draw on. By default, those of a new figure.
-
-    Returns:
-        The axes.
-
-    Examples:
-        A linear model's gradient is its weights.
-
-        >>> model = jn.Model(jn.Dense(1, bias=False), {"w": jnp.array([[2.0], [-1.0]])}, {})
-        >>> [float(bar.get_height()) for bar in jn.plots.saliency(model, [[5.0, 7.0]]).patches]
-        [2.0, -1.0]
-    """
-    require_model(model, "saliency")
-    x = _quantities(model, x)
-    if len(x) != 1:
-        raise ValueError(f"saliency explains one row, got {len(x)}. Pass x[i : i + 1]")
-    scores = np.ravel(model(x, key=fixed_key()))
-    output = int(scores.argmax()) if output is None else _checked_unit(output, scores.size)
-    gradient = jax.jit(jax.grad(lambda x, model: model(x, key=fixed_key()).ravel()[output]))(x, model)
-    return _draw_input(gradient[0], shape, "gradient", f"saliency for output {output}", ax)
-
-
 def preferred_input(
     model: Model, path: str, unit: int, x: Any, *, shape: Shape = None, ax: Axes | None = None
 ) -> Axes:
@@ -162,7 +124,7 @@ def preferred_input(
     if not radius:
         raise ValueError("preferred_input needs rows that differ, to tell how large a change is plausible")
     _, *positions, units = jax.eval_shape(part, mean, key=fixed_key()).shape
-    index = (0, *(size // 2 for size in positions), _checked_unit(unit, units))
+    index = (0, *(size // 2 for size in positions), checked_unit(unit, units))
 
     def ascend(change: Float[Array, "..."], part: Model) -> tuple[Array, Array]:
         def response(change: Array) -> Array:
@@ -178,7 +140,7 @@ def preferred_input(
     starts = np.random.default_rng(0).normal(size=(_STARTS, *mean.shape)).astype(x.dtype)
     changes, responses = jax.jit(jax.vmap(ascend, (0, None)))(starts, part)
     best = radius * np.asarray(changes)[np.argmax(responses), 0]
-    return _draw_input(best, shape, "change from the average", f"{plain(path)}, unit {unit}", ax)
+    return draw_input(best, shape, "change from the average", f"{plain(path)}, unit {unit}", ax)
 
 
 def _normalised(v: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -190,23 +152,3 @@ def _quantities(model: Model, x: Any) -> np.ndarray:
     if not isinstance(x, np.ndarray) or any(walk.id_inputs(model.net, x)):
         raise ValueError("this plot needs an input that is one array of quantities. For others use jn.trace")
     return x.astype(float_type(x))
-
-
-def _checked_unit(unit: int, count: int) -> int:
-    if unit not in range(count):
-        raise ValueError(f"there are {count} units, numbered from 0; got {unit!r}")
-    return unit
-
-
-def _draw_input(values: Any, shape: Shape, meaning: str, title: str, ax: Axes | None) -> Axes:
-    """Bars for features; for an image, the strongest channel at each pixel."""
-    ax, values = axes(ax), np.reshape(values, shape or np.shape(values))
-    if values.ndim < 2:
-        ax.bar(range(values.size), values, color=colour(0))
-        ax.set(xlabel="feature", ylabel=meaning, title=title)
-        whole_ticks(ax, "x")
-    else:
-        values = np.asarray(values).reshape(*values.shape[:2], -1)
-        signed_image(ax, np.take_along_axis(values, abs(values).argmax(2, keepdims=True), 2)[..., 0], meaning)
-        ax.set(xlabel="column", ylabel="row", title=title)
-    return ax

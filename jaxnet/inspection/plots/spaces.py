@@ -1,6 +1,6 @@
 """Pictures of examples in the space of inputs and in that of hidden units."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,15 +9,15 @@ from jaxtyping import Float
 
 from jaxnet.core.errors import ShapeError
 from jaxnet.inspection.outline import ends_in_sigmoid, fixed_key, require_model
-from jaxnet.inspection.plots.style import Axes, axes, class_names, colour, marker, plain
+from jaxnet.inspection.plots.style import Axes, Names, axes, class_names, colour, marker, plain
 from jaxnet.runtime.inputs import as_arrays, count_rows
 from jaxnet.runtime.model import Model
 from jaxnet.runtime.surgery import cut
 
 Points = Float[np.ndarray, "rows 2"]
-Names = Sequence[Any] | None
 
 _GRID = 128
+_PROBABILITY = "probability"
 _MOST_CLASSES = 20
 
 
@@ -47,33 +47,104 @@ def decision_surface(model: Model, x: Any, y: Any, *, classes: Names = None, ax:
         True
     """
     require_model(model, "decision_surface")
+    x, ax = _plane(model, x), axes(ax)
+    for part in _surface(ax, model, x):
+        if part.cmap.name == _PROBABILITY:
+            ax.figure.colorbar(part, ax=ax, label=_PROBABILITY)
+    _scatter(ax, x, y, classes)
+    ax.set(xlabel="input 0", ylabel="input 1")
+    return ax
+
+
+def animate_decision_surface(
+    models: Sequence[Model], x: Any, y: Any, *, classes: Names = None, ax: Axes | None = None
+) -> Any:
+    """`decision_surface` in motion, with one frame for each model, to watch the boundary bend in training.
+
+    Collect the models with `fit(..., callbacks=lambda run: models.append(run.model))`. In a notebook,
+    `IPython.display.HTML(movie.to_jshtml())` plays the result.
+
+    Args:
+        models: versions of one `Model` with two input features, from early to late.
+        x: the examples, of shape `(rows, 2)`.
+        y: the class of each row, of shape `(rows,)` or one-hot. There may be up to 20 classes.
+        classes: the name of each class.
+        ax: the axes to draw on. By default, those of a new figure.
+
+    Returns:
+        A matplotlib animation, and not the axes.
+
+    Examples:
+        >>> weights = jnp.array([[1.0], [0.0]]), jnp.array([[1.0], [-1.0]])
+        >>> models = [jn.Model(jn.Dense(1, bias=False), {"w": w}, {}) for w in weights]
+        >>> movie = jn.plots.animate_decision_surface(models, np.eye(2), [1, 0])
+        >>> movie.save("surface.gif", writer="pillow", dpi=40)
+        >>> list(movie.new_frame_seq())
+        [0, 1]
+    """
+    if not isinstance(models, Sequence) or not models:
+        raise TypeError("animate_decision_surface needs a list of models, from early to late")
+    for model in models:
+        require_model(model, "animate_decision_surface")
+    x, ax = _plane(models[0], x), axes(ax)
+    others = {*ax.collections}
+    decision_surface(models[0], x, y, classes=classes, ax=ax)
+    from matplotlib.contour import ContourSet
+
+    drawn: list[Any] = [
+        part for part in ax.collections if isinstance(part, ContourSet) and part not in others
+    ]
+
+    def show(index: int) -> list[Any]:
+        for part in drawn:
+            part.remove()
+        drawn[:] = _surface(ax, models[index], x)
+        return drawn
+
+    return _animation(ax, show, len(models))
+
+
+def _plane(model: Model, x: Any) -> Points:
     x = as_arrays(x, "x", model.columns)
     if np.ndim(x) != 2 or x.shape[1] != 2:
         raise ShapeError(
             f"expected x of shape (rows, 2), got {np.shape(x)}. For more inputs use plots.hidden"
         )
+    return x
+
+
+def _surface(ax: Axes, model: Model, x: Points) -> list[Any]:
+    """Draw the model's answers around the examples and beneath them, and give what was drawn."""
     low, high = x.min(axis=0).astype(float), x.max(axis=0).astype(float)
     margin = np.where(high > low, high - low, 1) * 0.15
     across, up = np.meshgrid(*np.linspace(low - margin, high + margin, _GRID).T)
     outputs = model(np.stack([across.ravel(), up.ravel()], axis=1), key=fixed_key()).reshape(_GRID, _GRID, -1)
-    ax, count = axes(ax), outputs.shape[-1]
+    drawn, count = [], outputs.shape[-1]
     if count == 1:
         from matplotlib.colors import LinearSegmentedColormap
 
         p = outputs[..., 0] if ends_in_sigmoid(model) else np.asarray(jax.nn.sigmoid(outputs[..., 0]))
-        shades = LinearSegmentedColormap.from_list("", [colour(0), "white", colour(1)])
-        surface = ax.contourf(across, up, p, np.linspace(0, 1, 11), cmap=shades, alpha=0.5)
-        ax.figure.colorbar(surface, ax=ax, label="probability")
+        shades = LinearSegmentedColormap.from_list(_PROBABILITY, [colour(0), "white", colour(1)])
+        drawn.append(ax.contourf(across, up, p, np.linspace(0, 1, 11), cmap=shades, alpha=0.5, zorder=0))
         if p.min() < 0.5 < p.max():
-            ax.contour(across, up, p, [0.5], colors="0.2", linewidths=1)
-    else:
-        for index in range(count):
-            lead = outputs[..., index] - np.delete(outputs, index, axis=-1).max(axis=-1)
-            if lead.max() > 0:
-                ax.contourf(across, up, lead, [0, lead.max()], colors=[colour(index)], alpha=0.25)
-    _scatter(ax, x, y, classes)
-    ax.set(xlabel="input 0", ylabel="input 1")
-    return ax
+            drawn.append(ax.contour(across, up, p, [0.5], colors="0.2", linewidths=1))
+        return drawn
+    for index in range(count):
+        lead = outputs[..., index] - np.delete(outputs, index, axis=-1).max(axis=-1)
+        if lead.max() > 0:
+            region = [0, lead.max()]
+            drawn.append(ax.contourf(across, up, lead, region, colors=[colour(index)], alpha=0.25, zorder=0))
+    return drawn
+
+
+def _animation(ax: Axes, show: Callable[[int], list[Any]], frames: int) -> Any:
+    from matplotlib.animation import FuncAnimation
+
+    def titled(index: int) -> list[Any]:
+        ax.set_title(f"model {index + 1} of {frames}")
+        return show(index)
+
+    return FuncAnimation(ax.figure, titled, frames, interval=100)  # pyright: ignore[reportArgumentType]
 
 
 def hidden(
@@ -151,8 +222,6 @@ def animate_hidden(
         [0, 1]
     """
     frames, ax = _frames(models, path, x, mask, ax)
-    from matplotlib.animation import FuncAnimation
-
     groups = _scatter(ax, frames[-1], y, classes)
     ax.update_datalim(frames.reshape(-1, 2))
     ax.autoscale_view()
@@ -160,10 +229,9 @@ def animate_hidden(
     def show(index: int) -> list[Any]:
         for dots, rows in groups:
             dots.set_offsets(frames[index, rows])
-        ax.set_title(f"model {index + 1} of {len(frames)}")
         return [dots for dots, _ in groups]
 
-    return FuncAnimation(ax.figure, show, len(frames), interval=100)  # pyright: ignore[reportArgumentType]
+    return _animation(ax, show, len(frames))
 
 
 def _frames(

@@ -1,15 +1,17 @@
 """Pictures of runs."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from jaxnet.core.errors import suggest
-from jaxnet.inspection.plots.style import Axes, axes, colour, marker, name_ticks, plain, whole_ticks
+from jaxnet.inspection.plots.style import COLOURS, Axes, axes, colour, marker, name_ticks, plain, whole_ticks
 from jaxnet.inspection.rates import RateTest
 from jaxnet.training.run import Run
 from jaxnet.training.runs import Runs
+
+_MOST_LABELS = 16
 
 
 def curves(
@@ -22,7 +24,8 @@ def curves(
     """Learning curves: a loss or metric by epoch or by step, solid for training and dashed for validation.
 
     Args:
-        runs: a `Run`, whose best epoch is then marked, or several, such as those of `fit_many`.
+        runs: a `Run`, whose best epoch is then marked, or several, such as those of `fit_many`. Those are
+            coloured and labelled by the settings in which they differ.
         metric: a name in `history`, without `val_`, or in `step_history`.
         by: which of those two to draw. By default it is `"epoch"`, unless only the steps have values.
         ax: the axes to draw on. By default, those of a new figure.
@@ -48,18 +51,53 @@ def curves(
         only_steps = metric in first.step_history and not len(first.history.get(metric, ()))
         by = "step" if only_steps else "epoch"
     _require(metric, first.history if by == "epoch" else first.step_history)
-    ax, alpha = axes(ax), 1 if len(runs) == 1 else 0.4
-    for run in runs:
-        for index, (label, (places, values)) in enumerate(_lines(run, metric, by).items()):
-            style = ("-", "--")[index] + ("o" if len(values) == 1 else "")
-            label = label if run is first else None
-            ax.plot(places, values, style, color=colour(index), alpha=alpha, label=label)
+    ax, groups = axes(ax), _groups(runs)
+    shades = _shades([*dict.fromkeys(groups)])
+    for run, group in zip(runs, groups, strict=True):
+        for kind, (places, values) in _lines(run, metric, by).items():
+            validating = kind == "validation"
+            style = ("--" if validating else "-") + ("o" if len(values) == 1 else "")
+            shade, label = colour(validating), kind
+            if len(runs) > 1:
+                shade, label = shades[group], group
+            # A label is given once, and colours repeat it.
+            label = None if label in (line.get_label() for line in ax.lines) else label
+            ax.plot(
+                places, values, style, color=shade, alpha=1 if groups.count(group) == 1 else 0.6, label=label
+            )
     if by == "epoch" and len(runs) == 1 and (best := first.best_epoch) is not None:
         ax.axvline(best, color="0.4", linestyle=":", label=f"best epoch ({best})")
     ax.set(xlabel=by, ylabel=plain(metric))
     whole_ticks(ax, "x")
-    ax.legend()
+    both = len(runs) > 1 and len(_lines(first, metric, by)) > 1
+    handles, labels = (entries[:_MOST_LABELS] for entries in ax.get_legend_handles_labels())
+    title = "dashed: validation" if both else None
+    ax.legend(handles, labels, title=title, fontsize=8 if len(runs) > 1 else None, title_fontsize=8)
     return ax
+
+
+def _groups(runs: list[Run]) -> list[str]:
+    """For each run, the settings that set it apart. Its seed and fold count only if nothing else does."""
+    for facts in (
+        [{name: v for name, v in run.settings.items() if name not in ("seed", "fold")} for run in runs],
+        [run.setup for run in runs],
+        [run.settings for run in runs],
+    ):
+        texts = [
+            {name: f"{v:.3g}" if isinstance(v, float) else str(v) for name, v in own.items()} for own in facts
+        ]
+        names = dict.fromkeys(name for own in texts for name in own)
+        if varying := [name for name in names if len({own.get(name) for own in texts}) > 1]:
+            return [", ".join(plain(f"{name}={own.get(name)}") for name in varying) for own in texts]
+    return [f"run {index}" for index in range(len(runs))]
+
+
+def _shades(groups: list[str]) -> dict[str, Any]:
+    if len(groups) <= len(COLOURS):
+        return dict(zip(groups, COLOURS, strict=False))
+    from matplotlib import colormaps
+
+    return dict(zip(groups, colormaps["turbo"](np.linspace(0.05, 0.95, len(groups))), strict=True))
 
 
 def _lines(run: Run, metric: str, by: str) -> dict[str, tuple[np.ndarray, np.ndarray]]:
@@ -106,7 +144,7 @@ def sweep(
     ax, scores, values = axes(ax), np.array(table[metric], float), table[setting]
     if all(isinstance(value, int | float | np.number) for value in values):
         places = np.array(values, float)
-        ax.set_xscale("log" if 0 < 20 * places.min() < places.max() else "linear")
+        ax.set_xscale("log" if _go_by_factors(setting, np.unique(places)) else "linear")
     else:
         names = list(dict.fromkeys(map(str, values)))
         places = np.array([names.index(str(value)) for value in values])
@@ -122,6 +160,16 @@ def sweep(
     if by:
         ax.legend(title=plain(by))
     return ax
+
+
+def _go_by_factors(setting: str, values: np.ndarray) -> bool:
+    """Whether sorted values suit a logarithmic axis: they are rates, span much, or lie more evenly on one."""
+    if values[0] <= 0:
+        return False
+    if setting in ("learning_rate", "rate", "lr") or values[-1] >= 10 * values[0]:
+        return True
+    steps, factors = np.diff(values), np.diff(np.log(values))
+    return len(values) > 2 and factors.max() / factors.min() < steps.max() / steps.min()
 
 
 def rates(test: RateTest, *, ax: Axes | None = None) -> Axes:
@@ -150,7 +198,11 @@ def rates(test: RateTest, *, ax: Axes | None = None) -> Axes:
         top = {"transform": ax.get_xaxis_transform(), "color": colour(5), "label": "off the scale"}
         ax.plot(test.rates[~shown], np.full((~shown).sum(), 0.96), "^", **top)
     ax.axvline(test.best, color="0.4", linestyle=":", label=f"best ({test.best:.2g})")
-    ax.set(xscale="log", xlabel="learning rate", ylabel="training loss reached")
+    ax.set(
+        xscale="log",
+        xlabel=plain(f"learning rate for {test.optimizer.partition(':')[0]}"),
+        ylabel="training loss reached",
+    )
     ax.legend()
     return ax
 
