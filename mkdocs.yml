@@ -15,7 +15,7 @@ validation:
   anchors: warn
 nav:
   - Start: [Home: index.md, tutorial.md, migrating.md]
-  - Guides: [networks.md, training.md, objectives.md, images.md, sequences.md, pretrained.md, long-runs.md, scale.md, inspection.md, tables.md, command-line.md, files.md]
+  - Guides: [networks.md, training.md, objectives.md, images.md, sequences.md, pretrained.md, long-runs.md, scale.md, inspection.md, interventions.md, tables.md, command-line.md, files.md]
   - Worked examples: [backpropagation.md, gallery.md, research.md, applications.md]
   - Reference:
       - Overview: api.md

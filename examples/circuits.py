@@ -44,8 +44,10 @@ print(f"Mary's lead is {before:.2f}. Heads raise it by:", strongest(np.array([*p
 
 # The difference between two words' values, added in the middle of the network, pulls the text towards one.
 BLOCK = "body/block_6"
-words = jn.trace(gpt2, np.vstack([ids("The wedding"), ids("The meeting")]), only=BLOCK).activations[BLOCK]
-direction = words[0, -1] - words[1, -1]
+words = jn.trace(gpt2, np.vstack([ids("It was a wedding"), ids("It was a meeting")]), only=BLOCK).activations[
+    BLOCK
+]
+direction = 0.4 * (words[0, -1] - words[1, -1])
 steered = jn.intervene(gpt2, {BLOCK: lambda h: h + jnp.expand_dims(direction, (0, 1))})
 prompt = ids("I went up to my friend and said")
 plain, pulled = (jn.generate(model, prompt, max_new_tokens=20)[0] for model in (gpt2, steered))

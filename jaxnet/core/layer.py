@@ -382,7 +382,7 @@ def _run_around_padding(layer: Layer, params: Params, state: State, x: Tree, ctx
 def _forward_over_padding(
     layer: Layer, params: Params, state: State, x: Tree, ctx: Context
 ) -> tuple[Tree, State, None]:
-    """`forward` of a causal layer, which may meet a singularity in the padding, whatever that is filled with."""
+    """`forward` of a causal layer, which may meet a singularity in the padding, whatever that holds."""
 
     def forward(params: Params, x: Tree) -> Tree:
         inner = ctx.anew()

@@ -48,7 +48,7 @@ class Tap:
 
 
 class Reordered(Tap):
-    """A tap for a layer that runs with its real positions moved to the front. It sees them where they were."""
+    """For a layer that runs with its real positions moved to the front: the tap sees them unmoved."""
 
     def __init__(self, tap: Tap, real: Mask) -> None:
         self.tap, self.real = tap, real

@@ -67,7 +67,7 @@ class GradientReport:
             lines.append(f"{path:{width}}  {row.shape!s:16} {numbers}  {'ok' if row.ok else 'WRONG'}")
         if self.derived:
             lines.append(f"No hand-written backward, so jax.vjp stood in: {', '.join(self.derived)}")
-        wrong = "Gradients differ. Look first at the last node marked WRONG, since earlier ones inherit its error."
+        wrong = "Gradients differ. Look first at the last node marked WRONG: earlier ones inherit its error."
         return "\n".join([*lines, "All gradients agree." if self.ok else wrong])
 
 

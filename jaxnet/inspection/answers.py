@@ -101,9 +101,8 @@ class Answers:
 
     def beats(self, constant: np.ndarray) -> bool:
         """Whether the model does clearly better than giving this output for every example."""
-        if self.labels is not None and (skill := self.skill or 0) > _CLEAR_LINK:
-            if skill * len(self.labels) > _CHANCE:
-                return True
+        if self.labels is not None and (self.skill or 0) > max(_CLEAR_LINK, _CHANCE / len(self.labels)):
+            return True
         return is_gain(self.loss(), self.loss(constant))
 
 

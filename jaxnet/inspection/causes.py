@@ -33,7 +33,9 @@ def stale_statistics(seen: Sample, found: list[Answers]) -> Iterator[Finding]:
     training, evaluation = float(seen.trace.loss or 0), sum(output.loss() for output in found)
     constant = sum(output.loss(output.best_constant) for output in found)
     if normalising and is_gain(training, constant) and evaluation > 1.5 * training:
-        evidence = f"the loss is {training:.3g} with each batch's own statistics, and {evaluation:.3g} with those kept"
+        evidence = (
+            f"the loss is {training:.3g} with a batch's statistics, but {evaluation:.3g} with those kept"
+        )
         yield Finding("stale statistics", normalising[0], evidence)
 
 

@@ -119,7 +119,7 @@ def diagnose(
     verdicts = [Verdict(data, output, held.get(output.term.output)) for output in found if trained]
     poor = any(verdict.failure for verdict in verdicts)
     learned = bool(verdicts) and not poor
-    # The default recipe adapts to the data's units. Of a model alone, only the result tells how it was trained.
+    # The default recipe adapts to the data's units. A model alone is judged by its result.
     minds_units = not isinstance(run._optimizer, Recipe) if run else not learned
 
     faults = [*badly_scaled_inputs(seen)] if minds_units else []

@@ -12,19 +12,19 @@ REMEDIES = {
         "Mend any other fault listed here. If there is none, check that the network can memorise a few rows, "
         "then train for longer at the rate that jn.find_rate gives."
     ),
-    "underfitting": "Mend any other fault listed here. If there is none, train for longer or widen the network.",
+    "underfitting": "Mend any other fault listed here. If there is none, train longer or widen the network.",
     "unrelated targets": (
         "Check that x and y are in the same order, and that x holds what decides y. Shuffle both or neither."
     ),
-    "ignored class": "Give that class more weight with class_weight= in fit, or choose a lower threshold for it.",
+    "ignored class": "Give that class more weight with fit's class_weight=, or lower its threshold.",
     "identical units": "Start from random weights, as the default initialiser does.",
     "no activation": "Put an activation such as jn.ReLU() after each hidden layer.",
     "too much dropout": "The rate is the share to drop, not the share to keep. Try 0.1 to 0.5.",
     "bottleneck": "Give this layer more units.",
     "limited outputs": "End the network with a Dense layer, without this activation.",
     "unused outputs": "Give the last layer one output for each class.",
-    "badly scaled targets": "Standardise the targets, or use the default optimiser, which adapts to their units.",
-    "stale statistics": "Train for more steps, or let BatchNorm's running averages follow the batches faster.",
+    "badly scaled targets": "Standardise the targets, or use the default optimiser, which adapts to them.",
+    "stale statistics": "Train for more steps, or let BatchNorm's averages follow the batches faster.",
     "too much regularisation": "Divide the penalty or the weight decay by 10 or more.",
     "too few steps": "Train for more epochs, or with smaller batches.",
     "not finite": "Lower the learning rate or clip gradients; guard any log, root or division of your own.",
@@ -42,7 +42,7 @@ REMEDIES = {
     "overfitting": "Stop early with patience=, add weight decay, dropout or data, or use a smaller network.",
     "rate too high": "Divide the learning rate by 10, or let jn.find_rate(run, x, y, loss=...) choose it.",
     "rate too low": (
-        "Multiply the learning rate by 10, let jn.find_rate(run, x, y, loss=...) choose it, or train for longer."
+        "Multiply the learning rate by 10, let jn.find_rate(run, x, y, loss=...) choose it, or train longer."
     ),
 }
 

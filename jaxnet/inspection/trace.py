@@ -75,7 +75,7 @@ def trace(
     layer's own `backward`, including one that you wrote. This is a pure function, so `jax.jit` and
     `jax.vmap` apply.
 
-    Below the path of an `Attention`, `LSTM` or `GRU` lie its inner values, such as `pattern` or `forget_gate`,
+    Below the path of an `Attention`, `LSTM` or `GRU` lie its inner values, such as `pattern` or `cell`,
     and below your own layer those that it names with `Context.expose`. Their gradients come from `jax.vjp`.
 
     Shared weights have one gradient, the sum over their uses, at the node that owns them. A model that is a

@@ -295,7 +295,8 @@ def test_runs_are_judged_by_their_curves():
         )
         return [[kind for kind, path in found(run, PIXELS, y) if not path] for run in runs]
 
-    expected = [["rate too low"], [], [], ["rate too high"], ["rate too high"]]
+    failed = "no better than a constant"
+    expected = [[failed, "rate too low"], [], [], [failed, "rate too high"], [failed, "rate too high"]]
     assert faults(DIGITS, [1e-5, 1e-3, 3e-3, 1.0, 1e30]) == [kinds for kinds in expected for _ in range(3)]
     noisy = np.where(np.arange(256) % 3, DIGITS, np.random.default_rng(0).integers(10, size=256))
     assert faults(noisy, [0.01]) == [["overfitting"]] * 3

@@ -57,7 +57,7 @@ def test_curves_mark_the_best_epoch_on_the_axes_given(run):
         (training.get_ydata(), validation.get_ydata()), (run.history["accuracy"], run.history["val_accuracy"])
     )
     assert best.get_xdata()[0] == run.history["val_loss"].argmin()
-    assert legend(jn.plots.curves([run, dataclasses.replace(run)])) == ["training", "validation"]
+    assert legend(jn.plots.curves([run, dataclasses.replace(run)])) == ["run 0", "run 1"]
 
 
 def test_a_sweep_draws_medians_and_leaves_out_what_diverged(run):
@@ -230,3 +230,89 @@ def test_a_run_that_diverged_at_once_still_gets_a_report(run, tmp_path):
         Page(jn.report(failed, tmp_path / "a.html", X, Y, loss=CE)).text
     )
     assert "rate too high" in Page(jn.report(failed, tmp_path / "b.html")).text
+
+
+def test_several_runs_are_coloured_by_their_settings_and_rates_lie_on_a_logarithmic_axis(run):
+    members = [
+        dataclasses.replace(run, settings={"learning_rate": rate, "seed": seed})
+        for rate in (0.001, 0.003)
+        for seed in (0, 1)
+    ]
+    ax = jn.plots.curves(members)
+    assert legend(ax) == ["learning_rate=0.001", "learning_rate=0.003"]
+    assert [line.get_color() == ax.lines[0].get_color() for line in ax.lines] == [True] * 4 + [False] * 4
+    assert jn.plots.sweep(jn.Runs(tuple(members), (), False), "learning_rate").get_xscale() == "log"
+
+
+@pytest.mark.parametrize(("last", "expected"), [(jn.Softmax(), [50, -70]), (jn.Sigmoid(), [60, -30])])
+def test_the_saliency_of_a_sure_answer_is_that_of_its_log_odds(last, expected):
+    params = {"dense_0": {"w": np.array([[60.0, 10.0], [-30.0, 40.0]])}}
+    model = jn.Model(jn.Sequential(jn.Dense(2, bias=False), last), params, {})
+    assert_close(
+        [bar.get_height() for bar in jn.plots.saliency(model, [[4.0, -1.0]], output=0).patches], expected
+    )
+
+
+def test_a_few_extreme_pixels_leave_the_rest_of_a_large_image_legible():
+    w = np.ones((112, 112, 1), np.float32)
+    w[0, 0] = 1e4
+    model = jn.Model(
+        jn.Sequential(jn.Flatten(), jn.Dense(1, bias=False)), {"dense_0": {"w": w.reshape(-1, 1)}}, {}
+    )
+    over, under = jn.plots.saliency(model, np.ones((1, 112, 112, 1))).images
+    assert (over.get_array().shape, under.get_array().shape, over.get_clim()) == (
+        (28, 28),
+        (112, 112),
+        (-1, 1),
+    )
+
+
+def test_tokens_stay_text_and_padding_is_left_out():
+    layers = jn.Embedding(5, 4), jn.Attention(2), jn.LSTM(3), jn.Dense(2)
+    ids, mask = np.array([[0, 1, 2, 3]]), np.array([[False, True, True, True]])
+    model, options = initial(jn.Sequential(*layers), ids), {"tokens": ["pad", *AWKWARD], "mask": mask}
+    seen = jn.trace(model, ids[:, 1:], only=["*/pattern", "*/cell"]).activations
+    ax = jn.plots.attention(model, "attention_0", ids, heads=[1], **options)
+    assert_close(ax.images[0].get_array().data, seen["attention_0/pattern"][0, 1])
+    assert ax.get_yticklabels()[0].get_text() == AWKWARD[0]
+    assert_close(
+        jn.plots.gates(model, "lstm_0", ids, **options).images[3].get_array().data, seen["lstm_0/cell"][0].T
+    )
+    shares = jn.attribute(model, ids[:, 1:])[0]
+    for ax in (
+        jn.plots.attribution(model, ids, **options),
+        jn.plots.saliency(model, ids[:, 1:], tokens=AWKWARD),
+    ):
+        assert len(ax.texts) == 3
+    boxes = [
+        text.get_bbox_patch().get_facecolor() for text in jn.plots.attribution(model, ids, **options).texts
+    ]
+    assert [red > blue for red, _, blue, _ in boxes] == (shares > 0).tolist()
+
+
+def test_a_moving_surface_shows_one_model_at_a_time(tmp_path):
+    ax, models = plt.subplots()[1], [linear([[1], [0]]), linear([[0], [1]])]
+    movie = jn.plots.animate_decision_surface(models, [[-1.0, -1.0], [1.0, 1.0]], [0, 1], ax=ax)
+    before = len(ax.collections)
+    movie.save(tmp_path / "surface.gif", writer="pillow", dpi=30)
+    assert len(ax.collections) == before
+    assert np.allclose(ax.collections[-1].get_paths()[0].vertices[:, 1], 0, atol=0.01)
+
+
+def test_notebooks_show_trees_in_which_names_stay_text(run):
+    odd = dataclasses.replace(run, history={AWKWARD[0]: np.array([2, np.nan, 1])}, settings={AWKWARD[0]: 1})
+    page = ElementTree.fromstring(odd._repr_html_().replace("<details open>", "<details>"))
+    assert not list(page.iter("script"))
+    assert AWKWARD[0] in [text.text for text in page.iter("{http://www.w3.org/2000/svg}text")]
+    assert run._repr_html_().count("<polyline") == 4
+    assert "43 parameters" in run.model._repr_html_()
+    assert jn.Sequential(block=NET)._repr_html_().count("<details") == 2
+
+
+def test_a_report_keeps_held_out_rows_apart(run, tmp_path, monkeypatch):
+    rows, confusion = [], jn.plots.confusion
+    monkeypatch.setattr(
+        jn.plots, "confusion", lambda m, x, y, **kw: rows.append(x) or confusion(m, x, y, **kw)
+    )
+    jn.report(run, tmp_path / "run.html", X, Y, loss=CE)
+    assert_close(tuple(rows), (X[run.validation_rows], X[run.rows]))

@@ -1,6 +1,6 @@
 """Pictures of where in a network an answer takes shape."""
 
-import os
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -49,7 +49,7 @@ def logit_lens(
         model: a `Model` that gives logits for each position.
         x: one row of ids, of shape `(1, positions)`.
         decode: gives the text of an id, as a tokenizer's `decode` does.
-        at: the paths of the blocks, as for `jn.intervene`. Each one's output is put in place of the last one's.
+        at: the paths of the blocks, as for `jn.intervene`. Each one's output takes the last one's place.
         ax: the axes to draw on. By default, those of a new figure.
 
     Returns:
@@ -149,12 +149,17 @@ def patching(
     return ax
 
 
+def _shared_start(lists: list[list[str]]) -> list[str]:
+    alike = itertools.takewhile(lambda names: len({*names}) == 1, zip(*lists, strict=False))
+    return [names[0] for names in alike]
+
+
 def _shortened(paths: Any) -> tuple[list[str], str]:
     """Paths without the start and end that all share, and those two with `*` between them."""
     if len(paths) == 1:
         return [plain(paths[0])], ""
     parts = [path.split("/") for path in paths]
-    start = os.path.commonprefix([part[:-1] for part in parts])
-    end = os.path.commonprefix([part[: len(start) : -1] for part in parts])[::-1]
+    start = _shared_start([part[:-1] for part in parts])
+    end = _shared_start([part[: len(start) : -1] for part in parts])[::-1]
     names = [plain("/".join(part[len(start) : len(part) - len(end)])) for part in parts]
     return names, "/".join([*start, "*", *end])

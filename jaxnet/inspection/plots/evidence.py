@@ -213,6 +213,8 @@ def _draw_over(
     extent = -0.5, values.shape[1] * across - 0.5, len(values) * down - 0.5, -0.5
     opacity = 0.85 * np.clip(abs(values) / limit, 0, 1).astype(float)
     signed_image(ax, values, meaning, limit=limit, alpha=opacity, extent=extent, zorder=1)
+    if values.min() >= 0:
+        ax.figure.axes[-1].set_ylim(0, limit)  # the colour bar
     ax.imshow(grey, cmap="gray", alpha=0.6, interpolation="nearest", zorder=0)
 
 

@@ -174,7 +174,8 @@ def feature_maps(model: Model, path: str, x: Any, *, ax: Axes | None = None) -> 
         The axes.
 
     Examples:
-        >>> model, image = jn.Model(jn.Sequential(relu=jn.ReLU()), {}, {}), [[[[4.0], [-1.0]], [[2.0], [0.0]]]]
+        >>> model = jn.Model(jn.Sequential(relu=jn.ReLU()), {}, {})
+        >>> image = [[[[4.0], [-1.0]], [[2.0], [0.0]]]]
         >>> jn.plots.feature_maps(model, "relu", image).images[0].get_array().tolist()
         [[1.0, 0.0], [0.5, 0.0]]
     """
