@@ -204,8 +204,8 @@ class Context:
 
     def anew(self, **changes: Any) -> Context:
         """A context that collects auxiliary losses in a list of its own."""
-        fields = {"train": self.train, "mask": self.mask, "path": self.path, "scoring": self.scoring}
-        return Context(key=self._key, **fields | {"taps": self.taps} | changes)
+        fields = {name: getattr(self, name) for name in ("train", "mask", "path", "scoring", "taps")}
+        return Context(key=self._key, **fields | changes)
 
     def tree_flatten(self) -> tuple[Tree, _Static]:
         return (self._key, self.mask, self.scoring), (self.train, self.path, self.taps)

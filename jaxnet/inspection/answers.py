@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float, Int
 
 from jaxnet.core.config import is_library_code
@@ -27,7 +26,7 @@ from jaxnet.runtime.programs import Program
 LEAST_GAIN = 0.05
 """The share of the constant answer's loss that a model must save to count as better."""
 
-_SEARCH_STEPS = 100
+_SEARCH_STEPS = 120
 _CLEAR_LINK, _CHANCE = 0.1, 16  # a squared correlation, and the same times the number of examples
 
 
@@ -145,17 +144,18 @@ def _mean_loss(term: Term, outputs: Array, targets: Array) -> Float[Array, ""]:
 
 
 def _best_constant(term: Term, start: Array, targets: Array) -> Array:
-    """Rprop goes by the gradient's sign alone, and so suits any loss in any units."""
-    optimizer = optax.rprop(0.1, eta_plus=1.5, min_step_size=0, max_step_size=1e30)
+    """Strides grow while the gradient keeps its sign and shrink when it turns, which suits any units."""
 
     def loss(constant: Array) -> Array:
         return _mean_loss(term, jnp.broadcast_to(constant, (len(targets), *start.shape)), targets)
 
     def step(carry: Tree, _: None) -> tuple[Tree, Tree]:
-        constant, state = carry
+        constant, stride, before = carry
         value, gradient = jax.value_and_grad(loss)(constant)
-        update, state = optimizer.update(gradient, state)
-        return (constant + update, state), (constant, value)
+        sign = jnp.sign(gradient)
+        stride *= jnp.where(sign * before > 0, 1.5, 0.5)
+        return (constant - sign * stride, stride, sign), (constant, value)
 
-    tried, values = jax.lax.scan(step, (start, optimizer.init(start)), length=_SEARCH_STEPS)[1]
+    first = start, jnp.ones_like(start), jnp.zeros_like(start)
+    tried, values = jax.lax.scan(step, first, length=_SEARCH_STEPS)[1]
     return tried[jnp.where(jnp.isnan(values), jnp.inf, values).argmin()]

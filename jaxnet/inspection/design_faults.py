@@ -48,8 +48,11 @@ def design_faults(seen: Sample, found: list[Answers], poor: bool) -> list[Findin
 
 
 def _hidden(seen: Sample) -> list[FlatNode]:
-    """The dense layers and convolutions that feed other weights."""
-    feeding = upstream(seen.nodes, (node.path for node in seen.nodes if seen.params(node)))
+    """The dense layers and convolutions that feed other weights on the way to an output."""
+    used = upstream(seen.nodes, seen.outputs) | {*seen.outputs}
+    feeding = upstream(
+        seen.nodes, (node.path for node in seen.nodes if node.path in used and seen.params(node))
+    )
     return [node for node in seen.nodes if isinstance(node.layer, _PRODUCTS) and node.path in feeding]
 
 

@@ -17,7 +17,7 @@ from jaxnet.core.layer import Layer, unwrap
 from jaxnet.core.paths import Tree, ancestors
 from jaxnet.core.routing import Names, as_tuple
 from jaxnet.core.sequential import Sequential, free_name
-from jaxnet.inspection.outline import require_model
+from jaxnet.inspection.outline import as_graph, require_model
 from jaxnet.inspection.sites import as_patterns, select
 from jaxnet.layers.indexing import Pack
 from jaxnet.runtime.model import Model
@@ -63,7 +63,7 @@ def intervene(model: Model, changes: Mapping[str, Any]) -> Model:
     net: Any = Sequential(model.net) if lone else model.net
     for pattern, given in changes.items():
         (pattern,) = as_patterns(pattern, "intervene")
-        for path in select(unwrap(net), pattern, "intervene"):
+        for path in select(as_graph(model)[0], pattern, "intervene"):
             net = with_change(net, path, Intervention(_as_function(path, given)))
     if lone and len(net.nodes) > 1:
         raise ValueError("intervene: to change the input of a lone layer, change the array that you give it")

@@ -129,7 +129,7 @@ def _sections(
 def _confusion_matrices(run: Run, x: Any, y: Any, mask: Any, classes: Sequence[Any] | None) -> Iterator[str]:
     """Pooled with the training rows, the held-out ones would look better than they are."""
     batch = read_batch(run.model.net, Batch(x, y, None, mask), "", run.model.columns)
-    parts = {"the rows given": batch}
+    parts = {"": batch}
     if not is_ragged(batch) and (split := split_of(run, rows_of(batch))):
         parts = {"held-out rows": take(batch, split[1]), "training rows": take(batch, split[0])}
 
@@ -137,7 +137,11 @@ def _confusion_matrices(run: Run, x: Any, y: Any, mask: Any, classes: Sequence[A
         plots.confusion(run.model, part.x, part.y, classes=classes, mask=part.mask, ax=ax).set_title(title)
 
     for title, part in parts.items():
-        yield _picture(f"confusion matrix of {title}", partial(draw, title, part), (4.6, 4.4))
+        yield _picture(
+            f"confusion matrix of {title}" if title else "confusion matrix",
+            partial(draw, title, part),
+            (4.6, 4.4),
+        )
 
 
 def _has_one_class_a_row(model: Model, x: Any, y: Any, loss: Losses, mask: Any) -> bool:

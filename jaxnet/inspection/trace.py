@@ -188,10 +188,10 @@ def sweeps(
     dparams, found = _backward(net, model.params, done.cache, dy)
     for node in nodes:
         if node.inner:
-            arrays = (paths.get(tree, walk.owner(net, node.path)) for tree in (model.params, model.state))
+            params, state = (paths.get(t, walk.owner(net, node.path)) for t in (model.params, model.state))
             own, values = ctx.at(node.path, node.input_mask), {p: v for p, (v, _) in node.inner.items()}
             doutput = zero_filled(node.output, found.get(node.path))
-            found |= inner_gradients(node.layer, *arrays, node.input, own, values, doutput)
+            found |= inner_gradients(node.layer, params, state, node.input, own, values, doutput)
     return replace(
         forward,
         loss=loss + ctx.aux_total() if ctx.aux_losses else loss,

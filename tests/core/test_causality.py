@@ -261,7 +261,7 @@ def scanned_distance(x):
 SINGULAR_IN_PADDING = {
     "distance": lambda x, w: jnp.linalg.norm((x - shift(x)) @ w, axis=-1, keepdims=True),
     "scan": lambda x, w: scanned_distance(x @ w),
-    "logarithm": lambda x, w: jax.nn.softmax(jnp.log((x - shift(x)) ** 2) @ w) * w[None, :1],
+    "logarithm": lambda x, w: jnp.tanh(jnp.log((x - shift(x)) ** 2) @ w / 9) @ w,
 }
 
 

@@ -125,7 +125,7 @@ def test_an_auxiliary_loss_that_is_not_finite_is_named():
 
     (found,) = jn.diagnose(initial(jn.Sequential(jn.Dense(3), jn.Function(logarithm)), X), X, Y, loss=CE)
     assert found.kind == "not finite"
-    assert "the raised loss 'logarithm'" in found.evidence
+    assert "the auxiliary loss 'logarithm'" in found.evidence
 
 
 def test_a_loss_that_rises_with_its_schedule_is_no_fault():

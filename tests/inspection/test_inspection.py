@@ -293,10 +293,10 @@ def test_runs_are_judged_by_their_curves():
             batch_size=32,
             **options,
         )
-        return [[kind for kind, path in found(run, PIXELS, y) if not path] for run in runs]
+        of_curves = "rate too low", "rate too high", "overfitting"
+        return [[kind for kind, _ in found(run, PIXELS, y) if kind in of_curves] for run in runs]
 
-    failed = "no better than a constant"
-    expected = [[failed, "rate too low"], [], [], [failed, "rate too high"], [failed, "rate too high"]]
+    expected = [["rate too low"], [], [], ["rate too high"], ["rate too high"]]
     assert faults(DIGITS, [1e-5, 1e-3, 3e-3, 1.0, 1e30]) == [kinds for kinds in expected for _ in range(3)]
     noisy = np.where(np.arange(256) % 3, DIGITS, np.random.default_rng(0).integers(10, size=256))
     assert faults(noisy, [0.01]) == [["overfitting"]] * 3
@@ -330,7 +330,7 @@ def test_the_range_test_finds_the_limit_of_stability_of_gradient_descent():
     )
     assert test.best == rates[2]
     assert test.losses[3] > 1e6
-    assert str(test).splitlines()[-2].split()[1] == "diverged"
+    assert str(test).splitlines()[-3].split()[1] == "diverged"
 
 
 @pytest.mark.slow

@@ -218,7 +218,14 @@ def test_names_stay_text_in_a_report(run, tmp_path):
     assert not page.tags & {"script", "b", "svg", "link", "a"}
     assert page.text.count(tag) == 3
     assert {maths, metric, "dense_1", "Diagnosis"} <= set(page.text)
-    assert list(page.pictures) == ["loss", "accuracy", metric, "gradient flow", "confusion matrix"]
+    assert list(page.pictures) == [
+        "loss",
+        "accuracy",
+        metric,
+        "gradient flow",
+        "confusion matrix of held-out rows",
+        "confusion matrix of training rows",
+    ]
     assert metric in page.pictures[metric]
     assert {tag, maths, f" {odd[:2]} "} <= set(page.pictures["confusion matrix"])
 
@@ -267,6 +274,8 @@ def test_a_few_extreme_pixels_leave_the_rest_of_a_large_image_legible():
     )
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Glyph")
 def test_tokens_stay_text_and_padding_is_left_out():
     layers = jn.Embedding(5, 4), jn.Attention(2), jn.LSTM(3), jn.Dense(2)
     ids, mask = np.array([[0, 1, 2, 3]]), np.array([[False, True, True, True]])

@@ -238,7 +238,10 @@ def _draw_text(values: np.ndarray, tokens: Any, mask: Any, meaning: str, title: 
         place: dict[str, Any] = {"xy": (0, 1 - (index + 0.5) / len(lines)), "xycoords": "axes fraction"}
         for name, value in line:
             box = {"facecolor": shades.to_rgba(value), "linewidth": 0, "pad": 2}
-            look = {"color": "white" if abs(value) > 0.6 * limit else "black", "family": "monospace"}
+            look: dict[str, Any] = {
+                "color": "white" if abs(value) > 0.6 * limit else "black",
+                "family": "monospace",
+            }
             text = ax.annotate(
                 name, **place, xytext=(5, 0), textcoords="offset points", va="center", bbox=box, **look
             )

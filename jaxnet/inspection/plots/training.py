@@ -70,9 +70,9 @@ def curves(
     ax.set(xlabel=by, ylabel=plain(metric))
     whole_ticks(ax, "x")
     both = len(runs) > 1 and len(_lines(first, metric, by)) > 1
-    handles, labels = (entries[:_MOST_LABELS] for entries in ax.get_legend_handles_labels())
+    handles = ax.get_legend_handles_labels()[0][:_MOST_LABELS]
     title = "dashed: validation" if both else None
-    ax.legend(handles, labels, title=title, fontsize=8 if len(runs) > 1 else None, title_fontsize=8)
+    ax.legend(handles=handles, title=title, fontsize=8 if len(runs) > 1 else None, title_fontsize=8)
     return ax
 
 
