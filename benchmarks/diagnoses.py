@@ -82,6 +82,10 @@ def equal_weights(key, shape, dtype):
     return jnp.full(shape, 0.1, dtype)
 
 
+def poisson(outputs, counts):
+    return (jnp.exp(outputs) - counts * outputs).sum(-1)
+
+
 def rare(task: Task, seed: int) -> Task:
     """One row in 25 is positive, and the inputs give only a weak hint of which."""
     hint = standardised(task.x[:, 20]) + 2 * np.random.default_rng(seed).normal(size=len(task.x))
@@ -106,6 +110,16 @@ def healthy(seed: int) -> Iterator[Case]:
     yield Case("autoencoder", Task(digits.x, digits.x, MSE, 64), mlp(64, (16,), last=(jn.Sigmoid(),)))
     yield Case("linear autoencoder", Task(digits.x, digits.x, MSE, 64), mlp(64, (8,), ()))
     yield Case("absolute error", friedman._replace(loss=jn.losses.absolute_error), mlp(1))
+    rng, x = np.random.default_rng(seed), friedman.x
+    counts = Task(x, rng.poisson(np.exp(4 + 0.3 * x[:, :1])).astype(np.float32), poisson, 1)
+    yield Case("a loss with an offset", counts, jn.Dense(1), options={"optimizer": optax.adam(0.05)})
+    spoiled = friedman.y + 1000 * (rng.random(len(x)) < 0.05)
+    yield Case(
+        "outliers", Task(x, spoiled, jn.losses.huber, 1), mlp(1), options={"optimizer": optax.adam(0.01)}
+    )
+    yield Case(
+        "a weak signal", Task(x, (0.6 * x[:, 0] + rng.logistic(size=len(x)) > 0) * 1, BCE, 1), jn.Dense(1)
+    )
     encoder = jn.blocks.transformer_encoder(16, depth=1, heads=2, hidden=32)
     yield Case(
         "transformer",
@@ -162,6 +176,11 @@ def planted(seed: int) -> Iterator[Case]:
     yield Case(
         "rare positives", rare(digits, seed), mlp(1), ("ignored class",), {"validation": 0.2, "patience": 5}
     )
+    sigmoids = mlp(10, (32,) * 6, (jn.Sigmoid(),))
+    yield Case(
+        "6 sigmoids, Adam", digits, sigmoids, ("vanishing gradients",), {"optimizer": optax.adam(1e-3)}
+    )
+    yield Case("no hidden layer", known["xor"], jn.Dense(2), ("no hidden layer",))
     yield Case("sigmoid output", friedman, mlp(1, last=(jn.Sigmoid(),)), ("limited outputs",))
     yield Case("ReLU output", friedman, mlp(1, last=(jn.ReLU(),)), ("limited outputs",))
     yield Case("ReLU on logits", digits, mlp(10, last=(jn.ReLU(),)), ("limited outputs",))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import jax
@@ -10,11 +11,21 @@ import jax.numpy as jnp
 
 from jaxnet.core import locality, padding
 from jaxnet.core.arrays import describe, is_float, leading
-from jaxnet.core.config import required
+from jaxnet.core.config import Config, required
 from jaxnet.core.errors import ShapeError, suggest
 from jaxnet.core.layer import Context, Layer, Params, Pass, Replay, State, Wrapper, pull_back
 from jaxnet.core.paths import Tree, join
 from jaxnet.core.taps import Site, Stepwise, Tap
+
+
+@dataclass(frozen=True)
+class Fill(Config):
+    """The function that gives one number everywhere. Unlike a closure, it can be saved."""
+
+    number: float
+
+    def __call__(self, value: Tree) -> Tree:
+        return jax.tree.map(lambda array: jnp.full(array.shape, self.number), value)
 
 
 @dataclass(frozen=True)
@@ -117,18 +128,27 @@ def _padded_axes(site: Site, value: Tree) -> list[tuple[int, ...]]:
 
 
 class _Changes(Tap):
-    def __init__(self, changes: dict[str, Intervention]) -> None:
-        self.changes, self.offered = changes, set[str]()
+    """Changes the values in a node whose names match a pattern."""
+
+    def __init__(self, node: str, pattern: str, intervention: Intervention) -> None:
+        self._prefix, self._pattern, self._intervention = f"{node}/" if node else "", pattern, intervention
+        self.offered, self.was_used = set[str](), False
 
     def wants(self, path: str) -> bool:
         self.offered.add(path)
-        return path in self.changes
+        matches = fnmatchcase(path.removeprefix(self._prefix), self._pattern)
+        self.was_used |= matches
+        return matches
 
     def change(self, site: Site, value: Tree) -> Tree:
-        return self.changes[site.path].applied(site, value)
+        return self._intervention.applied(site, value)
 
     def change_stepwise(self, site: Site, shape: Any) -> Stepwise:
-        return self.changes[site.path].stepwise(site, shape)
+        return self._intervention.stepwise(site, shape)
+
+
+class _ChangedInside(Replay):
+    """The cache of a layer with a changed inner value, of which its own `backward` knows nothing."""
 
 
 @dataclass(frozen=True)
@@ -136,32 +156,42 @@ class Intervened(Wrapper):
     """A layer with a change to one of its inner values or, if `name` is empty, to its output.
 
     It never wraps a graph, whose nodes would then be hidden. A graph gets an `Intervention` as its last node.
+
+    Attributes:
+        name: may be a pattern.
+        required: whether it is an error if the layer has no such value.
     """
 
     name: str
     change: Intervention
+    required: bool = True
 
     def run(self, params: Params, state: State, x: Tree, ctx: Context) -> Pass:
         if self.name:
-            with self.tapping(ctx) as inner:
-                return self.layer.run(params, state, x, inner)._replace(cache=Replay(state, x, ctx))
+            with self.tapping(ctx) as (inner, tap):
+                done = self.layer.run(params, state, x, inner)
+            return done._replace(cache=_ChangedInside(state, x, ctx)) if tap.was_used else done
         done = self.layer.run(params, state, x, ctx)
         after = self.change.run({}, {}, done.y, ctx.anew(mask=done.mask))
         return done._replace(y=after.y, cache=(done.cache, after.cache))
 
     def backward(self, params: Params, cache: Tree, dy: Tree) -> tuple[Params, Tree]:
-        if self.name:  # the layer's own backward pass knows nothing of the change
+        if isinstance(cache, _ChangedInside):
             return Layer.backward(self, params, cache, dy)
+        if self.name:
+            return pull_back(self.layer, params, cache, dy)
         return pull_back(self.layer, params, cache[0], self.change.backward({}, cache[1], dy)[1])
 
     @contextmanager
-    def tapping(self, ctx: Context, required: bool = True) -> Iterator[Context]:
-        """The context in which the layer makes the change. If `required`, the layer must have the value."""
-        path = join(ctx.path, self.name)
-        tap = _Changes({path: self.change})
-        inner = ctx.at("", ctx.mask)
+    def tapping(self, ctx: Context, checked: bool = True) -> Iterator[tuple[Context, _Changes]]:
+        """The context in which the layer makes the change, and its tap."""
+        tap, inner = _Changes(ctx.path, self.name, self.change), ctx.at("", ctx.mask)
         inner.taps = (tap, *ctx.taps)
-        yield inner
-        if required and path not in tap.offered:
-            mend = suggest(path, tap.offered) if tap.offered else "Name it with ctx.expose(name, value)"
-            raise ShapeError(f"there is no value '{path}' to change. {mend}")
+        yield inner, tap
+        if checked and self.required and not tap.was_used:
+            path = join(ctx.path, self.name)
+            mend = f"{suggest(path, tap.offered)} " if tap.offered else ""
+            raise ShapeError(
+                f"there is no value '{path}' to change. {mend}Each layer of your own that the path matches "
+                "must name it with ctx.expose(name, value)"
+            )

@@ -19,7 +19,7 @@ from jaxnet.core.operations import is_elementwise
 from jaxnet.core.paths import Tree
 
 _SINGULAR = {"acos", "acosh", "asin", "atan2", "atanh", "cbrt", "div", "log", "log1p", "pow", "rsqrt", "sqrt"}
-_BILINEAR = "dot_general", "conv_general_dilated"
+_PRODUCTS = "dot_general", "conv_general_dilated", "cumprod", "reduce_prod"
 _LINEAR = "add", "sub", "neg", "select_n", "convert_element_type", "stop_gradient", "broadcast_in_dim"
 _NESTING = "jit", "closed_call", "scan", "cond"
 
@@ -69,7 +69,7 @@ def _results(equation: Any, operands: list[Any]) -> list[Any]:
     operation = functools.partial(_bound, equation)
     if name in (*_NESTING, *_LINEAR) or not any(is_float(v.aval) for v in equation.outvars):
         return operation(operands)
-    if name in _BILINEAR:
+    if name in _PRODUCTS:
         # Each factor is the other's slope, so the gradient comes from a product of finite entries alone.
         (exact,) = operation(jax.lax.stop_gradient(operands))
         (finite,) = operation([jnp.where(jnp.isfinite(v), v, 0) for v in operands])

@@ -122,7 +122,7 @@ class Stepper:
     ) -> tuple[Tree, Tree]:
         if layer.name:
             # After the first pass, attention no longer computes an encoder's keys and values.
-            with layer.tapping(ctx, required=self.first) as inner:
+            with layer.tapping(ctx, checked=self.first) as (inner, _):
                 return self._run(layer.layer, params, state, x, inner)
         y, mask = self._run(layer.layer, params, state, x, ctx)
         moving, structure = jax.tree.flatten(y)

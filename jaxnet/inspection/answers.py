@@ -23,9 +23,7 @@ from jaxnet.losses.classification import CrossEntropy, TwoClass
 from jaxnet.runtime.model import Model
 from jaxnet.runtime.programs import Program
 
-LEAST_GAIN = 0.05
-"""The share of the constant answer's loss that a model must save to count as better."""
-
+_CLEAR_GAIN, _LEAST_SURE_GAIN = 0.05, 0.01  # shares of the constant answer's loss
 _SEARCH_STEPS = 120
 _CLEAR_LINK, _CHANCE = 0.1, 16  # a squared correlation, and the same times the number of examples
 
@@ -65,10 +63,13 @@ class Answers:
         loss = unscaled(self.term.loss)
         return isinstance(loss, Elementwise) and not isinstance(loss, TwoClass) and is_library_code(loss)
 
-    def loss(self, outputs: np.ndarray | None = None) -> float:
-        """The mean loss of the model's outputs, or of these for every example."""
-        outputs = self.outputs if outputs is None else np.broadcast_to(outputs, self.outputs.shape)
-        return float(Program(_mean_loss, self.term)(outputs, self.targets))
+    def losses(self, constant: np.ndarray | None = None) -> Float[np.ndarray, " examples"]:
+        """The loss of each of the model's outputs, or of this one in their place."""
+        outputs = self.outputs if constant is None else np.broadcast_to(constant, self.outputs.shape)
+        return np.asarray(Program(_losses, self.term)(outputs, self.targets), float)
+
+    def loss(self, constant: np.ndarray | None = None) -> float:
+        return float(self.losses(constant).mean())
 
     @cached_property
     def best_constant(self) -> np.ndarray:
@@ -98,15 +99,22 @@ class Answers:
         variance = targets.var(axis=0).mean()
         return float(1 - np.mean((self.outputs - targets) ** 2) / variance) if variance else None
 
-    def beats(self, constant: np.ndarray) -> bool:
-        """Whether the model does clearly better than giving this output for every example."""
+    def beats(self, constant: np.ndarray, standard_errors: float) -> bool:
+        """Whether the model does much better than one output for all examples, or surely a little better."""
         if self.labels is not None and (self.skill or 0) > max(_CLEAR_LINK, _CHANCE / len(self.labels)):
             return True
-        return is_gain(self.loss(), self.loss(constant))
+        own, others = self.losses(), self.losses(constant)
+        if not np.isfinite(own).all():
+            return False
+        gains = others - own
+        # No ridge regression stands by to say that a sequence model could have gained far more.
+        least = 0 if self.x else _LEAST_SURE_GAIN * abs(others.mean())
+        sure = gains.mean() > max(least, standard_errors * gains.std() / np.sqrt(len(gains)))
+        return bool(sure) or is_gain(own.mean(), others.mean())
 
 
 def is_gain(loss: float, constant_loss: float) -> bool:
-    return constant_loss - loss > LEAST_GAIN * abs(constant_loss)
+    return constant_loss - loss > _CLEAR_GAIN * abs(constant_loss)
 
 
 def squared_correlation(predicted: np.ndarray, true: np.ndarray) -> float:
@@ -139,15 +147,15 @@ def _scored(objective: Objective, params: Tree, state: Tree, batch: Batch, key: 
     ]
 
 
-def _mean_loss(term: Term, outputs: Array, targets: Array) -> Float[Array, ""]:
-    return term.per_example("loss", term.loss.forward, outputs, targets).mean()
+def _losses(term: Term, outputs: Array, targets: Array) -> Float[Array, " examples"]:
+    return term.per_example("loss", term.loss.forward, outputs, targets)
 
 
 def _best_constant(term: Term, start: Array, targets: Array) -> Array:
     """Strides grow while the gradient keeps its sign and shrink when it turns, which suits any units."""
 
     def loss(constant: Array) -> Array:
-        return _mean_loss(term, jnp.broadcast_to(constant, (len(targets), *start.shape)), targets)
+        return _losses(term, jnp.broadcast_to(constant, (len(targets), *start.shape)), targets).mean()
 
     def step(carry: Tree, _: None) -> tuple[Tree, Tree]:
         constant, stride, before = carry

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxnet.core import walk
-from jaxnet.core.arrays import describe, float_type
+from jaxnet.core.arrays import describe, float_type, is_float
 from jaxnet.core.config import is_library_code
 from jaxnet.core.errors import ShapeError, require_count
 from jaxnet.core.layer import Context, Pass
@@ -56,8 +56,8 @@ def attribute(
         steps: the number of points at which the gradient is taken.
 
     Returns:
-        NumPy arrays in the shape of `x`. Among several inputs, one of Booleans or of signed integers that are
-        no ids gets zeros.
+        NumPy arrays in the shape of `x`. Among several inputs, Booleans and indices such as a graph's edges
+        stay as they are, and get zeros.
 
     Examples:
         In a linear model, an input's share is its value times its weight.
@@ -130,15 +130,6 @@ def _attributions(code: Any, params: Tree, state: Tree, given: _Rows, rule: Tree
     embeddings = {
         path: index for index, _, path in walk.id_inputs(net, structure.unflatten(range(len(inputs))))
     }
-    fixed = {*embeddings.values()}
-    if (
-        len(inputs) > 1
-    ):  # pixels are unsigned, and other whole numbers may be indices, such as a graph's edges
-        fixed |= {index for index, array in enumerate(inputs) if array.dtype.kind in "bi"}
-    if not embeddings and any(layer.id_limit for _, layer in walk.layers(net)) and len(inputs) == 1:
-        raise ValueError(
-            "ids are attributed only if they go straight to an Embedding. Prepare them outside the network"
-        )
 
     def run(x: Tree, vectors: dict[str, Any]) -> Pass:
         changed = intervene(Model(net, params, state), vectors).net
@@ -147,10 +138,26 @@ def _attributions(code: Any, params: Tree, state: Tree, given: _Rows, rule: Tree
     def with_quantities(x: Tree, quantities: dict[int, Any]) -> Tree:
         return structure.unflatten(quantities.get(index, a) for index, a in enumerate(jax.tree.leaves(x)))
 
+    def is_quantity(index: int, array: Any) -> bool:
+        """Whole numbers are quantities, unless the network needs them whole, as it does a graph's edges."""
+        if is_float(array) or index in embeddings.values():
+            return is_float(array)
+        try:
+            jax.eval_shape(lambda a: run(with_quantities(given.x, {index: a}), {}).y, array.astype(float))
+        except TypeError, ValueError, IndexError:
+            return False
+        return array.dtype != bool or len(inputs) == 1
+
+    varied = [index for index, array in enumerate(inputs) if is_quantity(index, array)]
+    if not varied and not embeddings:
+        raise ValueError(
+            "ids are attributed only if they go straight to an Embedding. Prepare them outside the network"
+        )
+
     def point_of(x: Tree) -> tuple[dict[int, Any], dict[str, Any]]:
         """What is interpolated: the inputs that are quantities, and the vectors of those that are ids."""
         numbered = enumerate(jax.tree.leaves(x))
-        quantities = {index: a.astype(float_type(a)) for index, a in numbered if index not in fixed}
+        quantities = {index: a.astype(float_type(a)) for index, a in numbered if index in varied}
         values = dict(walk.activations(net, run(with_quantities(x, quantities), {}).cache))
         return quantities, {path: values[path] for path in embeddings}
 

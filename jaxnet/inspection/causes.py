@@ -10,6 +10,7 @@ from jaxnet.inspection.answers import Answers, is_gain
 from jaxnet.inspection.findings import Finding
 from jaxnet.inspection.sample import Sample, norm
 from jaxnet.runtime.model import Model
+from jaxnet.training.recipe import Recipe
 from jaxnet.training.run import Run
 
 _FADED = 0.03
@@ -41,11 +42,22 @@ def stale_statistics(seen: Sample, found: list[Answers]) -> Iterator[Finding]:
 
 def badly_scaled_targets(found: list[Answers]) -> Iterator[Finding]:
     for output in found:
-        size = np.sqrt(np.mean(np.square(output.targets, dtype=float)))
+        size = np.quantile(abs(output.targets.astype(float)), 0.9)
         if output.are_quantities and not _SMALL_TARGET < size < _LARGE_TARGET:
             yield Finding(
                 "badly scaled targets", output.term.output, f"their typical size is {size:.3g}, far from 1"
             )
+
+
+def shrunk_weights(run: Run, fresh: Model) -> Iterator[Finding]:
+    """Without a penalty or a decay of the user's, weights are small because the right ones are."""
+    decays = isinstance(run._optimizer, Recipe) and run._optimizer.weight_decay > Recipe.weight_decay
+    decays |= "penalty" in run.setup or "add_decayed_weights" in str(run.setup.get("optimizer"))
+    before, after = norm(_matrices(fresh)), norm(_matrices(run.model))
+    if decays and after < _SHRUNK * before:
+        yield Finding(
+            "too much regularisation", "", f"the weights shrank to {after / before:.1%} of their first size"
+        )
 
 
 def moved_weights(run: Run, fresh: Model) -> Iterator[Finding]:
@@ -54,10 +66,8 @@ def moved_weights(run: Run, fresh: Model) -> Iterator[Finding]:
     if not (size := norm(start)):
         return
     growth, distance = norm(end) / size, norm(jax.tree.map(np.subtract, end, start)) / size
-    if growth < _SHRUNK:
-        yield Finding(
-            "too much regularisation", "", f"the weights shrank to {growth:.1%} of their first size"
-        )
+    if limits := [f"{name}={run.setup[name]}" for name in ("freeze", "trainable") if name in run.setup]:
+        yield Finding("frozen weights", "", f"it was trained with {limits[0]}")
     elif growth > _GROWN:
         yield Finding("rate too high", "", f"the weights grew to {growth:,.0f} times their first size")
     elif run.steps < _FEW_STEPS:

@@ -40,11 +40,11 @@ _ROWS_A_CLASS = 10
 
 
 def design_faults(seen: Sample, found: list[Answers], poor: bool) -> list[Finding]:
-    """`poor` says that the model has failed to learn, which makes milder signs count."""
+    """`poor` says that the model does worse than it could, which makes milder signs count."""
     faults = [*_identical_units(seen), *_no_activation(seen, poor), *_heavy_dropout(seen, poor)]
     for output in found:
         faults += [*_limited_outputs(seen, output), *_unused_outputs(seen, output)]
-    return [*faults, *(_bottlenecks(seen) if poor else ())]
+    return [*faults, *((*_bottlenecks(seen), *_no_hidden_layer(seen)) if poor else ())]
 
 
 def _hidden(seen: Sample) -> list[FlatNode]:
@@ -87,6 +87,12 @@ def _no_activation(seen: Sample, poor: bool) -> Iterator[Finding]:
             "nothing but linear layers lies between it and the last weights, so together they act as one"
         )
         yield Finding("no activation", first.path, evidence)
+
+
+def _no_hidden_layer(seen: Sample) -> Iterator[Finding]:
+    weighted = [node for node in seen.nodes if seen.params(node)]
+    if len(weighted) == 1 and all(type(node.layer) in _LINEAR for node in seen.nodes):
+        yield Finding("no hidden layer", weighted[0].path, "the model is a linear function of its inputs")
 
 
 def _before_last(seen: Sample) -> list[FlatNode]:

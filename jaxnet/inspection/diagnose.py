@@ -29,8 +29,8 @@ def diagnose(
     NaN in `x`, raises the error that `fit` would.
 
     - `no better than a constant`: its loss is less than 5% below that of the best answer that ignores the
-      inputs, on the training rows or on 20 or more held-out ones. Classes whose probabilities clearly follow
-      the labels pass all the same, since class weights raise the plain loss.
+      inputs, on the training rows or on 20 or more held-out ones, and what it gains may be chance. Classes
+      whose probabilities clearly follow the labels pass too, since class weights raise the plain loss.
     - `underfitting`: it explains under half as much of the targets' variance as ridge regression does.
     - `unrelated targets`: it is no better than a constant, and ridge regression finds no link either. If a
       run has no held-out rows and may only have memorised, a small one is trained once more to find out.
@@ -58,9 +58,10 @@ def diagnose(
     - `no gradient`: a whole array other than a bias gets exactly 0. That is no fault before a
       `StopGradient`, or before weights that start at zero and do get a gradient.
 
-    In a model that has failed to fit its training rows, milder signs count too: dropout of 0.6, a gradient
-    that fades to 0.03 of its size, a `bottleneck` of one or two units, `badly scaled targets`, batch norm's
-    `stale statistics`, weights that shrank from `too much regularisation`, and `too few steps`.
+    In a model that explains under 85% of what ridge regression does, milder signs count too: dropout of 0.6,
+    a gradient that fades to 0.03 of its size, a `bottleneck` of one or two units, and `no hidden layer`. If
+    it has failed to fit its training rows, so do `badly scaled targets`, batch norm's `stale statistics`,
+    weights that shrank from `too much regularisation`, `frozen weights`, and `too few steps`.
 
     A run is judged by its history as well. Apart from divergence, that takes five epochs.
 
@@ -118,20 +119,28 @@ def diagnose(
     trained = run is not None or _has_learned_biases(model)
     verdicts = [Verdict(data, output, held.get(output.term.output)) for output in found if trained]
     poor = any(verdict.failure for verdict in verdicts)
+    lagging = any(verdict.lags for verdict in verdicts)
     learned = bool(verdicts) and not poor
     # The default recipe adapts to the data's units. A model alone is judged by its result.
     minds_units = not isinstance(run._optimizer, Recipe) if run else not learned
 
     faults = [*badly_scaled_inputs(seen)] if minds_units else []
-    faults += design_faults(seen, found, poor)
+    faults += (mistakes := design_faults(seen, found, lagging))
     faults += network_faults(seen, learned or not minds_units)
-    faults += history
-    if poor:
+    # A loss that is at its floor falls slowly too.
+    keeps_up = bool(verdicts) and not lagging and all(verdict.pace for verdict in verdicts)
+    faults += [fault for fault in history if not (keeps_up and fault.kind == "rate too low")]
+    if lagging:
         faults += causes.faded_gradient(fresh or seen)
+    if poor:
         faults += causes.stale_statistics(seen, found)
         faults += causes.badly_scaled_targets(found) if minds_units else []
-        faults += [verdict.unrelated for verdict in verdicts if verdict.unrelated and not faults]
-        faults += causes.moved_weights(run, fresh.model) if run and fresh and not history else []
+        faults += causes.shrunk_weights(run, fresh.model) if run and fresh else []
+        unexplained = all(fault.kind == "no hidden layer" for fault in faults)
+        faults += [verdict.unrelated for verdict in verdicts if verdict.unrelated and unexplained]
+        faults += (
+            causes.moved_weights(run, fresh.model) if run and fresh and not (history or mistakes) else []
+        )
     first = [finding for verdict in verdicts for finding in verdict.findings(run, loss)]
     return Diagnosis(without_repeats([*first, *faults]))
 

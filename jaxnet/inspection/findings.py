@@ -26,6 +26,8 @@ REMEDIES = {
     "badly scaled targets": "Standardise the targets, or use the default optimiser, which adapts to them.",
     "stale statistics": "Train for more steps, or let BatchNorm's averages follow the batches faster.",
     "too much regularisation": "Divide the penalty or the weight decay by 10 or more.",
+    "frozen weights": "Check that the weights which are left free can do the task, or free more of them.",
+    "no hidden layer": "Add a Dense layer and an activation such as jn.ReLU() before it.",
     "too few steps": "Train for more epochs, or with smaller batches.",
     "not finite": "Lower the learning rate or clip gradients; guard any log, root or division of your own.",
     "badly scaled inputs": "Put jn.Standardize(mean, std) first, with the statistics of the training rows.",

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 from jaxnet.core import walk
 from jaxnet.core.arrays import as_jax, describe
 from jaxnet.core.config import changed
-from jaxnet.core.errors import ShapeError
+from jaxnet.core.errors import ShapeError, suggest
 from jaxnet.core.graph import Graph, Node, is_graph
-from jaxnet.core.intervention import Intervened, Intervention
+from jaxnet.core.intervention import Fill, Intervened, Intervention
 from jaxnet.core.layer import Layer, unwrap
-from jaxnet.core.paths import Tree, ancestors
+from jaxnet.core.paths import Tree, ancestors, join
 from jaxnet.core.routing import Names, as_tuple
 from jaxnet.core.sequential import Sequential, free_name
 from jaxnet.inspection.outline import as_graph, require_model
-from jaxnet.inspection.sites import as_patterns, select
+from jaxnet.inspection.sites import as_patterns, below, exposing_layers, known_paths, outermost
 from jaxnet.layers.indexing import Pack
 from jaxnet.runtime.model import Model
 
@@ -33,6 +33,9 @@ def intervene(model: Model, changes: Mapping[str, Any]) -> Model:
 
     `generate` keeps its cache if the function treats all positions alike. Otherwise it runs the whole text
     again for each token, and compiles for each length.
+
+    A change to an input or to a graph's output is a new node, `intervention_0`, after that input or at the
+    end of that graph.
 
     The arrays that a function closes over are constants of the model. To try many of them with one
     compilation, call `intervene` inside `jax.jit` or `jax.vmap`, with those arrays as arguments.
@@ -61,16 +64,28 @@ def intervene(model: Model, changes: Mapping[str, Any]) -> Model:
     # A lone layer has the path that `trace` gives it, but its weights stay where they are.
     lone = not is_graph(unwrap(model.net))
     net: Any = Sequential(model.net) if lone else model.net
+    graph, _ = as_graph(model)
     for pattern, given in changes.items():
-        (pattern,) = as_patterns(pattern, "intervene")
-        for path in select(as_graph(model)[0], pattern, "intervene"):
-            net = with_change(net, path, Intervention(_as_function(path, given)))
+        for path, required in _places(graph, *as_patterns(pattern, "intervene")):
+            net = with_change(net, path, Intervention(_as_function(path, given)), required)
     if lone and len(net.nodes) > 1:
         raise ValueError("intervene: to change the input of a lone layer, change the array that you give it")
     return dataclasses.replace(model, net=net.nodes[0].layer if lone else net)
 
 
-def with_change(net: Layer, path: str, change: Intervention) -> Layer:
+def _places(net: Graph, pattern: str) -> list[tuple[str, bool]]:
+    """Each path to change, and whether it must exist. Inside a user's layer, the path is still a pattern."""
+    matches = outermost(known_paths(net), pattern)
+    others = (node for node in exposing_layers(net) if not {*matches}.intersection(ancestors(node)))
+    inside = [join(node, name) for node in others if (name := below(node, pattern))]
+    if not matches and not inside:
+        raise ValueError(
+            f"intervene: the model has no value '{pattern}'. {suggest(pattern, known_paths(net))}"
+        )
+    return [(path, True) for path in matches] + [(path, not matches) for path in inside]
+
+
+def with_change(net: Layer, path: str, change: Intervention, required: bool = True) -> Layer:
     """The network with a change to the value at this path, after any that it has there already."""
     if path in as_tuple(unwrap(net).inputs):  # pyright: ignore[reportAttributeAccessIssue]
         return walk.rewrite(net, lambda place, old: old if place else _after_input(old, path, change))
@@ -78,7 +93,9 @@ def with_change(net: Layer, path: str, change: Intervention) -> Layer:
     def at(place: str, layer: Layer) -> Layer:
         if is_graph(layer):
             return _after_output(layer, change) if place == path else layer
-        return Intervened(layer, path[len(place) + 1 :], change) if place in ancestors(path) else layer
+        return (
+            Intervened(layer, path[len(place) + 1 :], change, required) if place in ancestors(path) else layer
+        )
 
     return walk.rewrite_wrapped(net, at)
 
@@ -117,6 +134,8 @@ def _as_function(path: str, given: Any) -> Callable[..., Tree]:
             f"intervene: expected a function or an array for '{path}', got {type(given).__name__}. "
             "To put a layer there, use jn.replace"
         )
+    if type(given) in (bool, int, float):
+        return Fill(given)
     return given if callable(given) else _Replacement(path, jax.tree.map(jnp.array, as_jax(given)))
 
 

@@ -11,9 +11,10 @@ from jaxtyping import Array, Float
 from jaxnet.core.arrays import describe
 from jaxnet.core.errors import ShapeError
 from jaxnet.core.paths import Tree
-from jaxnet.inspection.outline import as_graph, require_model
-from jaxnet.inspection.sites import Patterns, as_patterns, select
+from jaxnet.inspection.outline import as_graph, fixed_key, require_model
+from jaxnet.inspection.sites import Patterns, exposing_layers, known_paths, select
 from jaxnet.inspection.stages import Stages
+from jaxnet.inspection.trace import trace
 from jaxnet.runtime.inputs import checked_inputs
 from jaxnet.runtime.model import Model
 from jaxnet.runtime.programs import Program
@@ -72,7 +73,12 @@ def patch(
             f"{describe(corrupted)}. Choose texts with equally many tokens"
         )
     net, model = as_graph(model)
-    sites = [path for pattern in as_patterns(at, "patch") for path in select(net, pattern, "patch")]
+    known = known_paths(net)
+    if exposing_layers(net):
+        known = [
+            *jax.eval_shape(lambda m: trace(m, corrupted, mask=mask, key=fixed_key()), model).activations
+        ]
+    sites = select(known, at, "patch")
     stages = Stages(model, sites, axis, clean, corrupted, mask)
     sizes = {path: _size(path, value, axis) for path, value in stages.clean.items()}
     width = int(np.clip(_MOST_BYTES // stages.largest_bytes, 1, max(sizes.values())))

@@ -12,23 +12,22 @@ from jaxnet.core.padding import without_padding
 from jaxnet.inspection.answers import Answers, squared_correlation
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_FEATURES, _BUCKETS = 50, 1000, 4096, 509
-_LEAST_SKILL, _CHANCE = 0.02, 20  # a squared correlation, and the same times the number of rows
+_CHANCE = 12  # a squared correlation times the number of rows, which unrelated data seldom reaches
 
 
 class Probe(NamedTuple):
     """The best skill of kernel ridge regression, on rows that it was not fitted to. See `Answers.skill`."""
 
     skill: float
-    rows: int
-
-    @property
-    def finds_a_link(self) -> bool:
-        return self.skill > max(_LEAST_SKILL, _CHANCE / self.rows)
+    finds_a_link: bool
 
 
 def probe(net: Layer, found: Answers) -> Probe | None:
     """None unless each row has one class, or quantities, for its target."""
     if found.x is None or found.skill is None or len(found.targets) < _FEWEST_ROWS:
+        return None
+    # An autoencoder is meant to lose what ridge regression would simply copy.
+    if found.targets[0].size > 1 and any(a.size == found.targets.size for a in jax.tree.leaves(found.x[0])):
         return None
     rows = np.random.default_rng(0).permutation(len(found.targets))[:_MOST_ROWS]
     if found.labels is None:
@@ -42,7 +41,10 @@ def probe(net: Layer, found: Answers) -> Probe | None:
     distances /= distances.mean() or 1
     kernels = [products * 10, products / 10, *(3 * np.exp(-width * distances) for width in (1, 5, 30))]
     y -= y.mean(axis=0)
-    return Probe(max(squared_correlation(_left_out(kernel, y), y) for kernel in kernels), len(rows))
+    guesses = [_left_out(kernel, y) for kernel in kernels]
+    spread = np.where(y.any(axis=0), y.std(axis=0), 1)  # or a large target would hide the link to a small one
+    link = max(squared_correlation(guess / spread, y / spread) for guess in guesses)
+    return Probe(max(squared_correlation(guess, y) for guess in guesses), link * len(rows) > _CHANCE)
 
 
 def _left_out(kernel: Float[np.ndarray, "rows rows"], y: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from jaxnet.core import walk
-from jaxnet.core.config import is_library_code
+from jaxnet.core.config import is_builtin
 from jaxnet.core.errors import suggest
 from jaxnet.core.graph import Graph
 from jaxnet.core.layer import unwrap
@@ -31,17 +31,32 @@ def known_paths(net: Graph) -> list[str]:
     return found
 
 
-def select(net: Graph, pattern: str, user: str) -> list[str]:
-    """The paths that match a pattern, without those that lie inside another match.
-
-    What a user's own layer exposes is known only when it runs, so a name below one is taken on trust.
-    """
-    known = known_paths(net)
+def outermost(known: list[str], pattern: str) -> list[str]:
+    """The paths that match a pattern, without those that lie inside another match."""
     matches = [path for path in known if fnmatchcase(path, pattern)]
-    if outermost := [path for path in matches if not set(ancestors(path)[:-1]).intersection(matches)]:
-        return outermost
-    own = [path for path, layer in walk.layers(net) if not is_library_code(layer)]
-    for node in reversed(ancestors(pattern)[:-1]):
-        if found := [join(path, pattern[len(node) + 1 :]) for path in own if fnmatchcase(path, node)]:
-            return found
-    raise ValueError(f"{user}: the model has no value '{pattern}'. {suggest(pattern, known)}")
+    return [path for path in matches if not set(ancestors(path)[:-1]).intersection(matches)]
+
+
+def select(known: list[str], patterns: Patterns, user: str) -> list[str]:
+    """The outermost matches of each pattern, of which there must be some."""
+    found = []
+    for pattern in as_patterns(patterns, user):
+        if not (matches := outermost(known, pattern)):
+            raise ValueError(f"{user}: the model has no value '{pattern}'. {suggest(pattern, known)}")
+        found += matches
+    return found
+
+
+def exposing_layers(net: Graph) -> list[str]:
+    """The paths of the user's layers that may expose values, which shows only when they run."""
+    return [path for path, layer in walk.layers(net) if not is_builtin(layer)]
+
+
+def below(node: str, pattern: str) -> str | None:
+    """What the name of a value inside a node must match, for its whole path to match the pattern."""
+    for end in reversed(range(len(pattern))):
+        if pattern[end] == "/" and fnmatchcase(node, pattern[:end]):
+            return pattern[end + 1 :]
+        if pattern[end] == "*" and fnmatchcase(node, pattern[: end + 1]):
+            return pattern[end:]
+    return None

@@ -12,7 +12,7 @@ from jaxtyping import Int
 
 from jaxnet.core import paths
 from jaxnet.core.config import is_library_code
-from jaxnet.core.errors import ShapeError, suggest
+from jaxnet.core.errors import ShapeError
 from jaxnet.core.graph import Graph, Node, is_graph
 from jaxnet.core.intervention import Intervention
 from jaxnet.core.layer import Context, Layer, Params, State, fold_name
@@ -79,10 +79,6 @@ def _plain(code: Any, fixed: Tree, x: Tree, mask: Tree) -> tuple[Tree, Tree, lis
     (net, sites), (params, state, key) = code, fixed
     recorder = Recorder(sites.__contains__)
     seen = sweeps(None, False, Model(net, params, state), Batch(x, mask=mask), key, recorder=recorder)
-    for site in sites:
-        if site not in seen.activations:
-            others = [path for path in recorder.offered if path != site]
-            raise ShapeError(f"there is no value '{site}' to patch. {suggest(site, others or [_NODE])}")
     return seen.activations[_NODE], seen.masks[_NODE], [seen.activations[site] for site in sites]
 
 

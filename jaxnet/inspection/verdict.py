@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxnet.gradients.objective import rows_of
 from jaxnet.gradients.terms import Losses
-from jaxnet.inspection.answers import Answers, is_gain
+from jaxnet.inspection.answers import Answers
 from jaxnet.inspection.findings import Finding
 from jaxnet.inspection.probes import Probe, probe
 from jaxnet.inspection.sample import Examined
@@ -17,7 +17,8 @@ from jaxnet.training.fit import fit
 from jaxnet.training.run import DivergenceError, Run
 
 _FEWEST_HELD = 20
-_GOOD_PROBE, _FAR_BEHIND = 0.25, 0.5
+_ON_TRAINING_ROWS, _ON_HELD_ROWS, _AT_THE_BEST_EPOCH = 3, 0.5, 2  # the standard errors that a gain must pass
+_GOOD_PROBE, _BEHIND, _FAR_BEHIND = 0.25, 0.85, 0.5
 _FEWEST_OF_A_CLASS, _MOST_CLASSES, _DOMINANT = 10, 20, 0.7
 _FEWEST_TO_RETRAIN, _MOST_RETRAINING_FLOPS = 100, 2e11
 
@@ -40,13 +41,9 @@ class Verdict:
         found, path = self.trained, self.trained.term.output
         if not np.ptp(found.targets.astype(float), axis=0).any():
             return None
-        if not found.beats(found.best_constant):
+        if not found.beats(found.best_constant, _ON_TRAINING_ROWS):
             return Finding("no better than a constant", path, self._losses(found, ""))
-        if (
-            self.probe
-            and self.probe.skill > _GOOD_PROBE
-            and (found.skill or 0) < _FAR_BEHIND * self.probe.skill
-        ):
+        if self.probe and self.pace is not None and self.pace < _FAR_BEHIND:
             evidence = (
                 f"it explains {max(found.skill or 0, 0):.0%} of the variance of the targets, where ridge "
                 f"regression explains {self.probe.skill:.0%} on rows that it has not seen"
@@ -54,12 +51,23 @@ class Verdict:
             return Finding("underfitting", path, evidence)
         return None
 
+    @property
+    def pace(self) -> float | None:
+        """Its skill as a share of that of ridge regression, if the latter has much."""
+        if self.probe is None or self.probe.skill <= _GOOD_PROBE:
+            return None
+        return (self.trained.skill or 0) / self.probe.skill
+
+    @property
+    def lags(self) -> bool:
+        return self.failure is not None or (self.pace is not None and self.pace < _BEHIND)
+
     def findings(self, run: Run | None, loss: Losses) -> Iterator[Finding]:
         path, held = self.trained.term.output, self.held
         if self.failure:
             yield self.failure
         elif held and len(held.targets) >= _FEWEST_HELD:
-            if not held.beats(self.trained.best_constant):
+            if not held.beats(self.trained.best_constant, _ON_HELD_ROWS):
                 yield Finding("no better than a constant", path, self._losses(held, " on the held-out rows"))
                 yield self.unrelated or Finding("overfitting", path, "it fits its training rows alone")
         elif run and self.unrelated and self._only_memorises(run, loss):
@@ -87,19 +95,19 @@ class Verdict:
         """Without held-out rows, only training again tells memorising from learning. It must be quick."""
         batch, rows = self.data.training, rows_of(self.data.training)
         work = 3 * self.data.cost.flops * run.steps * min(run.setup.get("batch_size") or rows, rows)
-        if rows < _FEWEST_TO_RETRAIN or work > _MOST_RETRAINING_FLOPS or run._optimizer is None:
+        if rows < _FEWEST_TO_RETRAIN or work > _MOST_RETRAINING_FLOPS:
             return False
         size = min(run.setup.get("batch_size") or rows, math.ceil(0.8 * rows))
         epochs = max(1, round(run.steps * size / (0.8 * rows)))
-        options = {"optimizer": run._optimizer, "batch_size": size, "epochs": epochs, "validation": 0.2}
+        options = {"optimizer": run._optimizer, "batch_size": size, "epochs": epochs, "patience": epochs}
+        given = {"x": batch.x, "y": batch.y, "loss": loss, "mask": batch.mask}
         try:
-            again = fit(
-                run.model.net, batch.x, batch.y, loss=loss, mask=batch.mask, progress=False, **options
-            )
+            again = fit(run.model.net, **given, **options, validation=0.2, progress=False)
         except DivergenceError:
             return False
-        lowest = again.history[f"val_{self.trained.term.name('loss')}"].min()
-        return not is_gain(lowest, self.trained.loss(self.trained.best_constant))
+        held = Examined(again.model, **given, run=again).answers(held=True)
+        own = (found for found in held if found.term.output == self.trained.term.output)
+        return not any(found.beats(self.trained.best_constant, _AT_THE_BEST_EPOCH) for found in own)
 
     def _ignored_classes(self) -> Iterator[Finding]:
         if (labels := self.trained.labels) is None:

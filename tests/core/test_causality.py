@@ -261,12 +261,13 @@ def scanned_distance(x):
 SINGULAR_IN_PADDING = {
     "distance": lambda x, w: jnp.linalg.norm((x - shift(x)) @ w, axis=-1, keepdims=True),
     "scan": lambda x, w: scanned_distance(x @ w),
+    "product": lambda x, w: jnp.tanh(jnp.cumprod(1 / ((x - shift(x)) @ w), 1)),
     "logarithm": lambda x, w: jnp.tanh(jnp.log((x - shift(x)) ** 2) @ w / 9) @ w,
 }
 
 
 @pytest.mark.parametrize(
-    "name", ["distance", *(pytest.param(n, marks=pytest.mark.slow) for n in ("scan", "logarithm"))]
+    "name", ["distance", *(pytest.param(n, marks=pytest.mark.slow) for n in ("scan", "product", "logarithm"))]
 )
 def test_a_singularity_in_the_padding_stays_out_of_the_gradients(name):
     unit = jn.Function(

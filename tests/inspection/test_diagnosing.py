@@ -13,7 +13,6 @@ CHOSEN = [
     "shuffled labels, digits",
     "equal weights, digits",
     "no activation, xor",
-    "6 sigmoids, digits",
     "dropout of 0.95, digits",
     "rare positives",
     "sigmoid output",
@@ -21,6 +20,8 @@ CHOSEN = [
     "pixels to 255",
     "targets near 200,000",
     "class weights",
+    "a loss with an offset",
+    "6 sigmoids, Adam",
 ]
 
 

@@ -150,6 +150,32 @@ def test_a_users_value_is_shown_and_changed_where_it_lies_under_a_mask():
         jn.intervene(model, {"own/totl": 0})(X)
 
 
+def test_a_pattern_reaches_built_in_values_and_a_users_alike():
+    @dataclass(frozen=True)
+    class Gate(jn.Layer):
+        def forward(self, params, state, x, ctx):
+            return ctx.expose("gate", jax.nn.sigmoid(x)), state, None
+
+    model = initial(jn.Sequential(gru=jn.GRU(2), f=jn.Function(jnp.sin), own=Gate()), X)
+    assert [*jn.patch(model, X, OTHER, jnp.sum, at="*gate")] == [
+        "gru/reset_gate",
+        "gru/update_gate",
+        "own/gate",
+    ]
+    for pattern in "*gate", "*/gate":
+        assert_close(jn.intervene(model, {pattern: 0.25})(X), np.full((3, 2), 0.25))
+    assert_close(jn.intervene(model, {"*/update_gate": 1})(X), np.full((3, 2), 0.5))
+
+
+def test_counts_among_several_inputs_are_attributed():
+    net = jn.Graph(
+        [jn.Node("a", jn.Dense(1), "counts"), jn.Node("sum", jn.Add(), ("a", "b"))], ("counts", "b")
+    )
+    x = {"counts": IDS, "b": X[:, 0, :1]}
+    model = initial(net, x)
+    assert_close(jn.attribute(model, x), {"counts": IDS * np.asarray(model.params["a"]["w"]).T, "b": x["b"]})
+
+
 def test_values_that_name_no_single_array_are_left_out():
     @dataclass(frozen=True)
     class Awkward(jn.Layer):
@@ -167,6 +193,7 @@ def test_both_directions_have_their_gates():
     assert_close((y[:, :4], y[:, 4:]), (model(X, mask=MASK)[:, :4], np.zeros((3, 4))))
 
 
+@pytest.mark.slow
 def test_a_change_shows_in_trace_and_cut_and_changes_add_up_in_order():
     model = language_model()
     before = jn.trace(model, IDS, only=["body/block_0", "head"]).activations
@@ -186,6 +213,7 @@ def test_inputs_and_graphs_with_several_outputs_can_be_changed():
     assert jn.check_gradients(changed, X).ok
 
 
+@pytest.mark.slow
 def test_a_sweep_over_the_values_put_in_compiles_once():
     model = recurrent_model()
 
@@ -200,6 +228,7 @@ def test_a_sweep_over_the_values_put_in_compiles_once():
     assert_close(results[2], steered(vectors[2]))
 
 
+@pytest.mark.slow
 def test_under_a_mask_each_row_gets_what_it_would_alone():
     def centred(h, mask):
         return h - h.mean(1, keepdims=True, where=mask[..., None])
@@ -220,9 +249,8 @@ GENERATING = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", ["block", *(pytest.param(n, marks=pytest.mark.slow) for n in [*GENERATING][1:])]
-)
+@pytest.mark.parametrize("name", GENERATING)
+@pytest.mark.slow
 def test_generation_gives_the_plain_loops_tokens(name):
     make, changes, keeps_cache = GENERATING[name]
     plain, text = make(), np.hstack([IDS, IDS[:, :2]])
@@ -240,6 +268,7 @@ def halved(h):
     return h / 2
 
 
+@pytest.mark.slow
 def test_a_changed_model_trains_and_saves_like_the_network_with_that_function(tmp_path):
     x, y = blobs(37)
     model = initial(jn.Sequential(a=jn.Dense(8), relu=jn.ReLU(), b=jn.Dense(3)), x)
@@ -251,6 +280,8 @@ def test_a_changed_model_trains_and_saves_like_the_network_with_that_function(tm
     assert_close(first.model.params, second.model.params)
     jn.save(tmp_path / "model", first.model)
     assert_close(jn.load(tmp_path / "model", [halved])(x), second.model(x))
+    jn.save(tmp_path / "model", jn.intervene(model, {"relu": 0}))
+    assert_close(jn.load(tmp_path / "model")(x), np.zeros((37, 3)))
 
 
 @pytest.mark.parametrize(
@@ -291,6 +322,7 @@ def test_attributions_add_up_to_the_change_in_the_output():
     assert_close(jn.attribute(model, x).sum(1), model(x).max(1), 1e-4)
 
 
+@pytest.mark.slow
 def test_tokens_get_one_attribution_each_and_padding_none():
     model = recurrent_model()
     shares = jn.attribute(model, IDS, target=3, mask=MASK)

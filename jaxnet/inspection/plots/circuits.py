@@ -24,7 +24,7 @@ from jaxnet.inspection.plots.style import (
     signed_image,
     token_names,
 )
-from jaxnet.inspection.sites import Patterns, as_patterns, select
+from jaxnet.inspection.sites import Patterns, known_paths, select
 from jaxnet.inspection.trace import trace
 from jaxnet.layers.activations import Softmax
 from jaxnet.runtime.model import Model
@@ -66,9 +66,7 @@ def logit_lens(
     """
     require_model(model, "logit_lens")
     (x, _), (net, model) = one_row(model, x, None), as_graph(model)
-    chosen = {
-        path for pattern in as_patterns(at, "logit_lens") for path in select(net, pattern, "logit_lens")
-    }
+    chosen = {*select(known_paths(net), at, "logit_lens")}
     blocks = tuple(path for path, _ in walk.nodes(net) if path in chosen)
     if len(blocks) < len(chosen):
         raise ValueError(f"logit_lens: at must name nodes, but '{min(chosen - {*blocks})}' is none")
