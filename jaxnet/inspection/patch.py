@@ -1,16 +1,18 @@
 """Activation patching."""
 
+import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from jaxnet.core.arrays import describe
 from jaxnet.core.errors import ShapeError
 from jaxnet.core.paths import Tree
+from jaxnet.inspection.heads import mean_scores, without_head
 from jaxnet.inspection.outline import as_graph, fixed_key, require_model
 from jaxnet.inspection.sites import Patterns, exposing_layers, known_paths, select
 from jaxnet.inspection.stages import Stages
@@ -19,7 +21,7 @@ from jaxnet.runtime.inputs import checked_inputs
 from jaxnet.runtime.model import Model
 from jaxnet.runtime.programs import Program
 
-_MOST_BYTES = 2**26  # of one block's outputs for all the patches that run side by side
+_MOST_BYTES = 2**27  # of one block's outputs for all the patches that run side by side
 
 
 def patch(
@@ -38,7 +40,8 @@ def patch(
     taken from its run on `clean`. A slice matters if it brings the score back towards the clean one.
 
     A path's indices run side by side, and nothing before the path is computed again. Blocks that repeat share
-    their compiled code, so the time to compile grows with neither the depth nor the number of patches.
+    their compiled code, so the time to compile grows with neither the depth nor the number of patches. If
+    the score begins by slicing, as `logits[:, -1]` does, a last dense layer computes just those positions.
 
     Args:
         model: a `Model`.
@@ -79,14 +82,21 @@ def patch(
             *jax.eval_shape(lambda m: trace(m, corrupted, mask=mask, key=fixed_key()), model).activations
         ]
     sites = select(known, at, "patch")
-    stages = Stages(model, sites, axis, clean, corrupted, mask)
+    body, head, head_params = without_head(net, model.params, sites)
+    stages = Stages(dataclasses.replace(model, net=body), sites, axis, clean, corrupted, mask)
     sizes = {path: _size(path, value, axis) for path, value in stages.clean.items()}
-    width = int(np.clip(_MOST_BYTES // stages.largest_bytes, 1, max(sizes.values())))
-    scored, scores = Program(_mean_scores, score), {}
+    largest = stages.largest_bytes
+    if head is not None:
+        outputs = jax.eval_shape(head.apply, head_params, {}, stages.output)[0]
+        largest = max(largest, outputs.size * outputs.dtype.itemsize)
+    # Batches of one even width, so that the last is not mostly idle.
+    most = max(sizes.values())
+    width = math.ceil(most / math.ceil(most / max(1, _MOST_BYTES // largest)))
+    scored, scores = Program(mean_scores, (score, head)), {}
     for path, size in sizes.items():
         # Indices past the end patch nothing, so a last short batch needs no program of its own.
         batches = (np.arange(start, start + width, dtype=np.int32) for start in range(0, size, width))
-        found = np.concatenate([scored(stages.patched(path, indices)) for indices in batches])
+        found = np.concatenate([scored(head_params, stages.patched(path, indices)) for indices in batches])
         scores[path] = found[:size].reshape(() if axis is None else size)
     return scores
 
@@ -99,7 +109,3 @@ def _size(path: str, value: Tree, axis: int | None) -> int:
     if len(sizes) > 1 or (size := sizes.pop()) is None:
         raise ShapeError(f"patch: '{path}' has the shape {describe(value)}, which axis={axis!r} does not fit")
     return size
-
-
-def _mean_scores(score: Callable[[Any], Any], outputs: Tree) -> Float[Array, " patches"]:
-    return jax.vmap(lambda y: jnp.mean(score(y)))(outputs)

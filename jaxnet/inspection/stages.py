@@ -107,6 +107,7 @@ class Stages:
 
     Attributes:
         clean: the first input's value at each site, in running order.
+        output: the network's for the second input.
         largest_bytes: the size of the largest value that a stage hands on.
     """
 
@@ -119,7 +120,7 @@ class Stages:
         self._corrupted: dict[str, _Value] = {}
         self.clean: dict[str, Tree] = {}
         self._run(_Value(clean, mask), self._on_clean)
-        self._run(self._input, self._on_corrupted)
+        self.output = self._run(self._input, self._on_corrupted).arrays
         values = jax.tree.leaves(([value.arrays for value in self._corrupted.values()], self.clean))
         self.largest_bytes = max(1, *(array.nbytes for array in values))
 

@@ -129,6 +129,19 @@ def assert_rows_as_alone(function):
     assert_close(padded, alone, 1e-4)
 
 
+def assert_gradients_as_alone(net, tolerance):
+    params = initial(net, X).params
+
+    def alone(params):
+        rows = [net.apply(params, {}, X[row, real][None])[0] for row, real in enumerate(MASK)]
+        return (jnp.concatenate(rows) ** 2).sum(-1).mean()
+
+    expected = jax.jit(jax.grad(alone))(params)
+    for path in "manual", "autodiff":
+        step = jax.jit(jn.value_and_grad(net, lambda y: (y**2).sum(-1), backprop=path))
+        assert_close(step(params, {}, hostile(X), mask=MASK)[1], expected, tolerance)
+
+
 @pytest.mark.parametrize("name", CAUSAL)
 def test_a_causal_unit_is_accepted(name):
     assert is_accepted(CAUSAL[name])
@@ -162,16 +175,7 @@ class Unit(jn.Layer):
 )
 def test_gradients_are_those_of_the_rows_alone(name):
     net = jn.Sequential(jn.Dense(4), Unit(name), jn.GlobalAveragePool())
-    params = initial(net, X).params
-
-    def alone(params):
-        rows = [net.apply(params, {}, X[row, real][None])[0] for row, real in enumerate(MASK)]
-        return (jnp.concatenate(rows) ** 2).sum(-1).mean()
-
-    expected = jax.jit(jax.grad(alone))(params)
-    for path in "manual", "autodiff":
-        step = jax.jit(jn.value_and_grad(net, lambda y: (y**2).sum(-1), backprop=path))
-        assert_close(step(params, {}, hostile(X), mask=MASK)[1], expected, 1e-4)
+    assert_gradients_as_alone(net, 1e-4)
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
@@ -274,13 +278,4 @@ def test_a_singularity_in_the_padding_stays_out_of_the_gradients(name):
         lambda p, x: SINGULAR_IN_PADDING[name](x, p["w"]), lambda key, x: {"w": jnp.asarray(KERNEL[0])}
     )
     net = jn.Sequential(jn.Dense(4), unit, jn.GlobalAveragePool())
-    params = initial(net, X).params
-
-    def alone(params):
-        rows = [net.apply(params, {}, X[row, real][None])[0] for row, real in enumerate(MASK)]
-        return (jnp.concatenate(rows) ** 2).sum(-1).mean()
-
-    expected = jax.jit(jax.grad(alone))(params)
-    for path in "manual", "autodiff":
-        step = jax.jit(jn.value_and_grad(net, lambda y: (y**2).sum(-1), backprop=path))
-        assert_close(step(params, {}, X, mask=MASK)[1], expected, 1e-3)
+    assert_gradients_as_alone(net, 1e-3)

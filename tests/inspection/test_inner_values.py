@@ -314,6 +314,24 @@ def test_patching_scores_what_one_intervention_at_a_time_does(make, at, axis, mo
         assert_close(found.ravel(), jax.jit(jax.vmap(patched))(np.arange(found.size)), 1e-4)
 
 
+@pytest.mark.parametrize(
+    "score",
+    [
+        lambda y: y[:, -1, 2] - y[:, 2, 5],
+        lambda y: y[:, 1::2].max(),
+        lambda y: y[:, -1, 2] + y[np.arange(3), 0, IDS[:, 0]],
+    ],
+)
+def test_a_head_computes_every_position_that_the_score_reads(score):
+    model, corrupted = (
+        initial(jn.Sequential(table=jn.Embedding(11, 4), head=jn.Dense(11)), IDS),
+        (IDS + 3) % 11,
+    )
+    mixed = (np.where(np.arange(5) == place, IDS, corrupted) for place in range(5))
+    found = jn.patch(model, IDS, corrupted, score, at="table", axis=1)["table"]
+    assert_close(found, [score(model(ids)).mean() for ids in mixed])
+
+
 def test_attributions_add_up_to_the_change_in_the_output():
     x, y = blobs(6)
     model = initial(jn.Sequential(jn.Dense(8), jn.Tanh(), jn.Dense(3)), x)
