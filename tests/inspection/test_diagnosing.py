@@ -43,6 +43,7 @@ def test_the_best_constant_is_found_in_any_units(loss, best):
     assert found.best_constant.item() == pytest.approx(best(y), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_run_that_learned_nothing_is_told_so_first():
     x, y = blobs()
     run = jn.fit(jn.Dense(3), x * 0, y, loss=CE, epochs=3)

@@ -101,7 +101,8 @@ def test_inner_values_and_their_gradients_are_those_written_out_by_hand(kind):
     ("kind", "name"),
     [("attention", "key"), ("attention", "pattern"), ("lstm", "cell"), ("gru", "update_gate")],
 )
-@pytest.mark.parametrize("by_position", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("by_position", [False, True])
+@pytest.mark.slow
 def test_a_changed_inner_value_acts_and_trains_as_by_hand(kind, name, by_position):
     layer, by_hand = BY_HAND[kind]
     model = initial(layer, X)
@@ -121,6 +122,7 @@ def test_a_changed_inner_value_acts_and_trains_as_by_hand(kind, name, by_positio
         assert_close((loss, grads), expected)
 
 
+@pytest.mark.slow
 def test_long_attention_gives_its_whole_pattern_only_when_asked():
     x = RNG.normal(size=(1, 300, 4)).astype(np.float32)
     model = initial(jn.Sequential(look=jn.Attention(2, causal=True, kv_heads=1, rotary=True)), x)
@@ -139,6 +141,7 @@ class Running(jn.Layer):
         return 2 * ctx.expose("total", jnp.cumsum(x, 1)), state, None
 
 
+@pytest.mark.slow
 def test_a_users_value_is_shown_and_changed_where_it_lies_under_a_mask():
     model = initial(jn.Sequential(own=Running()), X)
     seen = jn.trace(model, X, OTHER, loss=MSE, mask=MASK, only="own*")
@@ -150,6 +153,7 @@ def test_a_users_value_is_shown_and_changed_where_it_lies_under_a_mask():
         jn.intervene(model, {"own/totl": 0})(X)
 
 
+@pytest.mark.slow
 def test_a_pattern_reaches_built_in_values_and_a_users_alike():
     @dataclass(frozen=True)
     class Gate(jn.Layer):
@@ -187,6 +191,7 @@ def test_values_that_name_no_single_array_are_left_out():
     assert list(seen.activations) == ["x", "own/once", "own"]
 
 
+@pytest.mark.slow
 def test_both_directions_have_their_gates():
     model = initial(jn.Sequential(both=jn.Bidirectional(jn.GRU(4))), X)
     y = jn.intervene(model, {"both/reverse/update_gate": 1})(X, mask=MASK)
@@ -204,6 +209,7 @@ def test_a_change_shows_in_trace_and_cut_and_changes_add_up_in_order():
     assert_close(jn.trace(twice, IDS, only="head").activations["head"], 2 * (value + 1))
 
 
+@pytest.mark.slow
 def test_inputs_and_graphs_with_several_outputs_can_be_changed():
     inner = jn.Graph([jn.Node("a", jn.Tanh(), "x"), jn.Node("b", jn.ReLU(), "a")], outputs=("a", "b"))
     model = initial(jn.Graph([jn.Node("in", inner, "x"), jn.Node("sum", jn.Add(), ("in.a", "in.b"))]), X)
@@ -322,6 +328,7 @@ def test_patching_scores_what_one_intervention_at_a_time_does(make, at, axis, mo
         lambda y: y[:, -1, 2] + y[np.arange(3), 0, IDS[:, 0]],
     ],
 )
+@pytest.mark.slow
 def test_a_head_computes_every_position_that_the_score_reads(score):
     model, corrupted = (
         initial(jn.Sequential(table=jn.Embedding(11, 4), head=jn.Dense(11)), IDS),

@@ -227,7 +227,7 @@ def test_names_stay_text_in_a_report(run, tmp_path):
         "confusion matrix of training rows",
     ]
     assert metric in page.pictures[metric]
-    assert {tag, maths, f" {odd[:2]} "} <= set(page.pictures["confusion matrix"])
+    assert {tag, maths, f" {odd[:2]} "} <= set(page.pictures["confusion matrix of held-out rows"])
 
 
 def test_a_run_that_diverged_at_once_still_gets_a_report(run, tmp_path):
@@ -318,6 +318,7 @@ def test_notebooks_show_trees_in_which_names_stay_text(run):
     assert jn.Sequential(block=NET)._repr_html_().count("<details") == 2
 
 
+@pytest.mark.slow
 def test_a_report_keeps_held_out_rows_apart(run, tmp_path, monkeypatch):
     rows, confusion = [], jn.plots.confusion
     monkeypatch.setattr(
