@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxnet.core import walk
+from jaxnet.core.arrays import as_jax
 from jaxnet.core.layer import Layer
 from jaxnet.core.padding import without_padding
 from jaxnet.inspection.answers import Answers, squared_correlation
@@ -54,7 +55,7 @@ def _left_out(kernel: Float[np.ndarray, "rows rows"], y: np.ndarray) -> np.ndarr
 
 
 def _features(net: Layer, x: object, mask: object) -> Float[np.ndarray, "rows features"]:
-    arrays, structure = jax.tree.flatten(without_padding(x, mask))
+    arrays, structure = jax.tree.flatten(without_padding(as_jax(x), mask))
     ids = {index for index, _, _ in walk.id_inputs(net, structure.unflatten(range(len(arrays))))}
     flat = (np.asarray(array).reshape(len(array), -1) for array in arrays)
     parts = [_counts(array) if index in ids else array for index, array in enumerate(flat)]
